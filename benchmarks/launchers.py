@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.job.agent import build_agent
+from orchestrator.job.request.agent import build_agent
 from tests.support.hosts import Host, Network
 from tests.support.nodes import SCRIPTS, NodeJob
 

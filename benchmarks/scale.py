@@ -94,12 +94,12 @@ class _Stepping:
 
 
 def run_agents(nodes: int, numbers: range) -> None:
-    from orchestrator.node.clock import Clock
-    from orchestrator.node.console import Console
+    from orchestrator.node.config.node import Setting
+    from orchestrator.node.config.topology import Topology
     from orchestrator.node.link.wire import Dialler
+    from orchestrator.node.log.console import Console
     from orchestrator.node.peer import Peer
-    from orchestrator.node.setting import Setting
-    from orchestrator.node.topology import Topology
+    from orchestrator.node.system.clock import Clock
 
     endpoints = {f"algo-{number + 1}": (f"127.77.{number // 200}.{number % 200 + 1}", 7711) for number in range(nodes)}
 

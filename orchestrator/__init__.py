@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from orchestrator.contract.errors import NoSuchRunError, OrchestratorError, UsageError
+    from orchestrator.doctor.running import doctor_job
     from orchestrator.job.loading import load_job
     from orchestrator.runs.diagnosis import diagnose
-    from orchestrator.runs.doctor.running import doctor_job
     from orchestrator.runs.launch import submit
     from orchestrator.runs.lookup import attach, list_runs
     from orchestrator.runs.run import Run
@@ -31,7 +31,7 @@ _MODULES = {
     "attach": "runs.lookup",
     "list_runs": "runs.lookup",
     "diagnose": "runs.diagnosis",
-    "doctor_job": "runs.doctor.running",
+    "doctor_job": "doctor.running",
     "Run": "runs.run",
     "OrchestratorError": "contract.errors",
     "UsageError": "contract.errors",

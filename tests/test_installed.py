@@ -50,7 +50,7 @@ def test_it_runs_a_job_outside_the_checkout(tmp_path, source, nodes):
     run(python, *PIP, "install", *OFFLINE, "--ignore-installed", source(tmp_path / "built"), cwd=work)
     assert run(python, "-c", "import orchestrator; print(orchestrator.__file__)", cwd=work).startswith(str(packages))
     # Loading the doctor's job also looks for its script.
-    run(python, "-c", "from orchestrator.runs.doctor.running import *; load_job(JOB_FILE, on='sagemaker')", cwd=work)
+    run(python, "-c", "from orchestrator.doctor.running import *; load_job(JOB_FILE, on='sagemaker')", cwd=work)
 
     arguments = ["job.yaml", "--on", "local", "--name", "installed", "--json"]
     assert json.loads(run(command, "submit", *arguments, cwd=work))["state"] == "completed"

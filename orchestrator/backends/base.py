@@ -10,8 +10,8 @@ from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.progress import Progress
 
 if TYPE_CHECKING:
-    from orchestrator.job.model import Job
-    from orchestrator.job.submission import Submission, Target
+    from orchestrator.job.request.submission import Submission, Target
+    from orchestrator.job.spec.model import Job
 
 State = Literal["pending", "running", "completed", "failed", "stopped"]
 FINAL_STATES = ("completed", "failed", "stopped")

@@ -15,10 +15,10 @@ import typer
 from orchestrator.cli.output import Output
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.errors import OrchestratorError, UsageError
+from orchestrator.doctor.checks import Checkup
+from orchestrator.doctor.running import BORROWED_KEYS, JOB_FILE, Cost, DoctorJob
 from orchestrator.job.loading import load_job
-from orchestrator.job.model import Job
-from orchestrator.runs.doctor.checks import Checkup
-from orchestrator.runs.doctor.running import BORROWED_KEYS, JOB_FILE, Cost, DoctorJob
+from orchestrator.job.spec.model import Job
 
 _STYLES = {"held": "green", "differed": "bold red", "observed": "blue", "not checked": "dim"}
 _INTERRUPTED = 130

@@ -9,7 +9,7 @@ import typer
 from orchestrator.contract.errors import UsageError
 
 if TYPE_CHECKING:
-    from orchestrator.job.model import Job
+    from orchestrator.job.spec.model import Job
 
 
 class Where(str, Enum):

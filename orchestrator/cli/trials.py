@@ -4,7 +4,7 @@ from orchestrator.cli.output import Output, Part
 from orchestrator.cli.summary import name_checkpoint
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.names import name_ranks, name_some
-from orchestrator.runs.drill.judging import Trial
+from orchestrator.drill.judging import Trial
 
 _OUTCOMES = {
     "started-over": "started over",

@@ -13,6 +13,7 @@ from orchestrator.contract.layout import STATE_FOLDER
 
 MANIFEST_VERSION = 1
 STATE_VERSION = 2
+LARGE_FOR_SAGEMAKER = 4e9  # bytes, for its checkpoint sync; AWS publishes no limit
 DEFAULT_KEEP = 2
 WHOLE_FOLDER = "."
 

@@ -16,9 +16,9 @@ from orchestrator.contract.progress import Progress
 from orchestrator.images.docker import DockerError, LocalImage, follow, local_image, succeeds
 from orchestrator.images.registry import log_in_to_read
 from orchestrator.images.requirements import requirement_files
-from orchestrator.job.agent import build_agent
-from orchestrator.job.images import aws_image
-from orchestrator.job.model import BuiltImage, Job
+from orchestrator.job.request.agent import build_agent
+from orchestrator.job.request.images import aws_image
+from orchestrator.job.spec.model import BuiltImage, Job
 
 PLATFORM = "linux/amd64"
 BASE_LABEL = "orchestrator.base-image"

@@ -12,8 +12,8 @@ from orchestrator.contract.progress import Progress
 from orchestrator.images.build import AgentOnBase, build_image, image_for_sagemaker, recipe_for
 from orchestrator.images.docker import DockerError, LocalImage, docker, last_line, require_docker
 from orchestrator.images.registry import ATTEMPTS, log_in, transfer, trouble_of, with_retries
-from orchestrator.job.images import default_image
-from orchestrator.job.model import Job
+from orchestrator.job.request.images import default_image
+from orchestrator.job.spec.model import Job
 
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 

@@ -8,23 +8,23 @@ from typing import Any
 
 from orchestrator.contract.errors import UsageError
 from orchestrator.contract.layout import AGENT_CHANNEL, AGENT_FILE, PLAN_CHANNEL, PLAN_FILE, SOURCE_CHANNEL
-from orchestrator.job.agent import build_agent
-from orchestrator.job.bundle import all_files, size_warning, source_files
-from orchestrator.job.checks import key_problems
-from orchestrator.job.code_checks import code_problems
-from orchestrator.job.file_checks import content_problems
+from orchestrator.job.checks.code import code_problems
+from orchestrator.job.checks.files import content_problems
+from orchestrator.job.checks.key_warnings import key_warnings
+from orchestrator.job.checks.keys import key_problems
+from orchestrator.job.checks.launchers import launcher_warnings
+from orchestrator.job.checks.request import check_request
 from orchestrator.job.instances import has_gpus
-from orchestrator.job.key_warnings import key_warnings
-from orchestrator.job.launchers import launcher_warnings
-from orchestrator.job.model import Job
-from orchestrator.job.overrides import Overrides, anchor_paths, apply_overrides, remove
-from orchestrator.job.problems import Origins, Problem
-from orchestrator.job.request import build_plan, build_request, instances_of
-from orchestrator.job.request_check import check_request
-from orchestrator.job.stored import JOB_FILE, read_stored_job, store_job
-from orchestrator.job.submission import Submission, Target, Upload
-from orchestrator.job.uploads import make_upload, source_upload
-from orchestrator.job.validation import validate
+from orchestrator.job.request.agent import build_agent
+from orchestrator.job.request.build import build_plan, build_request, instances_of
+from orchestrator.job.request.bundle import all_files, size_warning, source_files
+from orchestrator.job.request.stored import JOB_FILE, read_stored_job, store_job
+from orchestrator.job.request.submission import Submission, Target, Upload
+from orchestrator.job.request.uploads import make_upload, source_upload
+from orchestrator.job.spec.model import Job
+from orchestrator.job.spec.overrides import Overrides, anchor_paths, apply_overrides, remove
+from orchestrator.job.spec.problems import Origins, Problem
+from orchestrator.job.spec.validation import validate
 
 _FIXED_ON_RESUME = ("source", "image", "region", "bucket", "local")
 

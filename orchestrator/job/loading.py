@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
-from orchestrator.job.checks import key_problems, request_problems
-from orchestrator.job.document import UnreadableError, read_document
-from orchestrator.job.file_checks import file_problems
-from orchestrator.job.model import Job, as_tree
-from orchestrator.job.overrides import Overrides, Tree, anchor_paths, apply_overrides, with_local
-from orchestrator.job.problems import MOST_SHOWN, Origins, Problem
-from orchestrator.job.validation import Validated, validate
+from orchestrator.job.checks.files import file_problems
+from orchestrator.job.checks.keys import key_problems, request_problems
+from orchestrator.job.spec.document import UnreadableError, read_document
+from orchestrator.job.spec.model import Job, as_tree
+from orchestrator.job.spec.overrides import Overrides, Tree, anchor_paths, apply_overrides, with_local
+from orchestrator.job.spec.problems import MOST_SHOWN, Origins, Problem
+from orchestrator.job.spec.validation import Validated, validate
 
 
 def load_job(path: str | os.PathLike[str], overrides: Overrides = (), *, on: str | None = None) -> Job:

@@ -4,18 +4,18 @@ import asyncio
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from orchestrator.node import hardware
-from orchestrator.node.bugs import Bugs
-from orchestrator.node.clock import Clock
-from orchestrator.node.console import Console
+from orchestrator.node.config.node import Setting
 from orchestrator.node.failure import failure
+from orchestrator.node.follower.work import NodeWork
 from orchestrator.node.link import network
 from orchestrator.node.link.wire import Dialler
+from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.log.console import Console
 from orchestrator.node.outcome import Outcome
 from orchestrator.node.peer import Peer
-from orchestrator.node.processes import Children
-from orchestrator.node.setting import Setting
-from orchestrator.node.work import NodeWork
+from orchestrator.node.system import hardware
+from orchestrator.node.system.clock import Clock
+from orchestrator.node.system.processes import Children
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 

@@ -14,15 +14,15 @@ from orchestrator.contract.errors import UsageError
 from orchestrator.contract.layout import ROOT_VARIABLE, SAGEMAKER_ROOT, Layout
 from orchestrator.contract.plan import Plan
 from orchestrator.diagnosis.evidence import blame_nodes
-from orchestrator.node import toolkit
 from orchestrator.node.agent import STOP_SIGNALS, run_agent
-from orchestrator.node.arguments import plan_from_arguments
-from orchestrator.node.console import Console
+from orchestrator.node.config import toolkit
+from orchestrator.node.config.arguments import plan_from_arguments
+from orchestrator.node.config.hyperparameters import for_the_script, read_hyperparameters
+from orchestrator.node.config.node import Setting
+from orchestrator.node.config.topology import read_config, read_topology
 from orchestrator.node.failure import JobFailure, failure
-from orchestrator.node.hyperparameters import for_the_script, read_hyperparameters
+from orchestrator.node.log.console import Console
 from orchestrator.node.outcome import Outcome, reserve_failure_file
-from orchestrator.node.setting import Setting
-from orchestrator.node.topology import read_config, read_topology
 
 _LONGEST_TEMPORARY_FOLDER = 50  # a socket's path holds about 100 bytes
 

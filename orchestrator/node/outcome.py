@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from orchestrator.contract.layout import STOPPED_EXIT_CODE, Layout
 from orchestrator.contract.verdict import Verdict
-from orchestrator.node.console import Console
+from orchestrator.node.log.console import Console
 
 SPOT_PATIENCE = 150.0  # for SageMaker to say that a lost node was an interruption, after which it restarts the job
 

@@ -6,20 +6,20 @@ from typing import Any
 
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.silence import node_lost
-from orchestrator.node.bugs import Bugs
-from orchestrator.node.clock import Clock
-from orchestrator.node.console import Console
-from orchestrator.node.follower import Follower, Work
-from orchestrator.node.leader import Leader
+from orchestrator.node.config.node import Setting
+from orchestrator.node.follower.loop import Follower, Work
+from orchestrator.node.leader.cluster import Cluster
+from orchestrator.node.leader.coordinator import Command
+from orchestrator.node.leader.job import Leader
 from orchestrator.node.link import network
 from orchestrator.node.link.calls import Calls
-from orchestrator.node.link.cluster import Cluster
-from orchestrator.node.link.command import Command
 from orchestrator.node.link.server import Server
-from orchestrator.node.link.session import Downlinks, Uplink, attach_leader
 from orchestrator.node.link.wire import Dialler
+from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.log.console import Console
 from orchestrator.node.outcome import Outcome
-from orchestrator.node.setting import Setting
+from orchestrator.node.session import Downlinks, Uplink, attach_leader
+from orchestrator.node.system.clock import Clock
 
 Duty = Coroutine[Any, Any, None]
 

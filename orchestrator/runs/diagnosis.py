@@ -9,9 +9,9 @@ from pathlib import Path
 from orchestrator.backends.base import Description
 from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.contract.verdict import Verdict
-from orchestrator.diagnosis.logs import diagnose_logs
+from orchestrator.postmortem import diagnose_logs
+from orchestrator.postmortem.logfiles import logs_in, looks_like_text, read_text
 from orchestrator.runs.history import History, history_of
-from orchestrator.runs.logfiles import logs_in, looks_like_text, read_text
 from orchestrator.runs.run import Run
 from orchestrator.runs.status import blame_checkpoint_sync, is_internal_error, status_of
 

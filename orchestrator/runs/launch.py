@@ -12,10 +12,10 @@ from orchestrator.contract.layout import PLAN_CHANNEL
 from orchestrator.contract.progress import Progress, no_progress
 from orchestrator.job.assemble import make_submission, resumed_submission
 from orchestrator.job.loading import for_backend
-from orchestrator.job.model import Job
 from orchestrator.job.names import run_name
-from orchestrator.job.stored import JOB_FILE, read_stored_job
-from orchestrator.job.submission import Submission
+from orchestrator.job.request.stored import JOB_FILE, read_stored_job
+from orchestrator.job.request.submission import Submission
+from orchestrator.job.spec.model import Job
 from orchestrator.runs.checkpoints.copying import Origin
 from orchestrator.runs.lookup import attach
 from orchestrator.runs.run import Run

@@ -18,7 +18,7 @@ def imported_by(*arguments):
 def test_help_names_the_verbs_and_imports_nothing_heavy():
     text, modules = imported_by("--help")
     assert {"submit", "status", "list", "logs", "stop", "download", "resume", "drill"} <= set(text.split())
-    assert "typer" in modules and not modules & {"boto3", "botocore", "yaml", "orchestrator.job.model"}
+    assert "typer" in modules and not modules & {"boto3", "botocore", "yaml", "orchestrator.job.spec.model"}
 
 
 def test_a_local_run_is_found_without_boto3(tmp_path):

@@ -5,9 +5,9 @@ import pytest
 from orchestrator.diagnosis.causes import CAUSES, recognise
 from orchestrator.diagnosis.evidence import RankState
 from orchestrator.diagnosis.exits import explain_exit, first_error, step_failure
-from orchestrator.diagnosis.logs import diagnose_logs
 from orchestrator.diagnosis.matching import all_signatures, match_line
 from orchestrator.diagnosis.signatures import Weight
+from orchestrator.postmortem import diagnose_logs
 
 PAGE = Path(__file__).parents[2] / "docs" / "troubleshooting.md"
 INTRODUCTION = """\

@@ -10,9 +10,9 @@ from orchestrator.contract.progress import no_progress
 from orchestrator.images import build
 from orchestrator.images.build import AgentOnBase, OwnDockerfile, build_image, local_name, recipe_for
 from orchestrator.images.docker import docker
-from orchestrator.job.agent import build_agent
-from orchestrator.job.images import default_image
 from orchestrator.job.loading import load_job
+from orchestrator.job.request.agent import build_agent
+from orchestrator.job.request.images import default_image
 from tests.support.docker import agent_image, base_image, tiny_image
 
 

@@ -8,7 +8,7 @@ import yaml
 
 from orchestrator.images.compose import INTERFACE, project_text, service
 from orchestrator.images.docker import docker
-from orchestrator.job.images import default_image
+from orchestrator.job.request.images import default_image
 from tests.support.docker import CHECKOUT, base_image
 
 ALGORITHM = {"TrainingImage": "parts:7", "ContainerEntrypoint": ["python3", "a.pyz"], "ContainerArguments": ["train"]}

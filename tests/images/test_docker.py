@@ -11,7 +11,7 @@ from orchestrator.contract.progress import no_progress
 from orchestrator.images.build import AgentOnBase, build_image
 from orchestrator.images.docker import DockerError, docker_problem
 from orchestrator.images.registry import LayerProgress, log_in, pull, trouble_of
-from orchestrator.job.images import default_image
+from orchestrator.job.request.images import default_image
 from tests.support.docker import need_docker
 
 

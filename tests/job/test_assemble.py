@@ -9,9 +9,9 @@ import pytest
 
 from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.contract.plan import Plan
-from orchestrator.job.agent import build_agent
 from orchestrator.job.assemble import resumed_submission
-from orchestrator.job.stored import read_stored_job
+from orchestrator.job.request.agent import build_agent
+from orchestrator.job.request.stored import read_stored_job
 from tests.support.jobs import channels, submission_of, write_files, write_job
 
 JOB = "inputs: {train: data}\nhyperparameters: {epochs: 3, tag: '007', optim: {lr: 1.10}, unset: null}\nspot: true"

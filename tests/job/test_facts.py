@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from orchestrator.contract.errors import UsageError
-from orchestrator.job import images, instances
-from orchestrator.job.model import Job
+from orchestrator.job import instances
+from orchestrator.job.checks.service_model import instance_types
 from orchestrator.job.names import run_name
-from orchestrator.job.service_model import instance_types
+from orchestrator.job.request import images
+from orchestrator.job.spec.model import Job
 
 
 def test_the_instance_table_agrees_with_ec2():

@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator import UsageError, load_job
 from orchestrator.job.assemble import resumed_submission
-from orchestrator.job.images import aws_image
+from orchestrator.job.request.images import aws_image
 from tests.support.jobs import mistakes, submission_of, write_job
 
 HEAD = "name: parts\nsource: src\ntrain: train.py\n"

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from orchestrator.contract.errors import UsageError
 from orchestrator.job.loading import for_backend, load_job
-from orchestrator.job.model import Job
+from orchestrator.job.spec.model import Job
 from tests.support.jobs import mistakes, submission_of, write_files, write_job
 
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from orchestrator.contract.commands import fill
-from orchestrator.node.hyperparameters import as_yaml, read_hyperparameters
+from orchestrator.node.config.hyperparameters import as_yaml, read_hyperparameters
 from tests.support.jobs import REPOSITORY, submission_of, write_files
 
 JOBS = REPOSITORY / "jobs"

@@ -11,8 +11,8 @@ import pytest
 from orchestrator.diagnosis.evidence import RankState
 from orchestrator.diagnosis.stalls import examine
 from orchestrator.node.rank.monitor import ProcessMonitor
-from orchestrator.node.rank.probe.old_recorder import read_old_record
-from orchestrator.node.rank.probe.positions import read_record
+from orchestrator.node.scripts.probe.old_recorder import read_old_record
+from orchestrator.node.scripts.probe.positions import read_record
 from tests.nccl.record import record_path
 
 

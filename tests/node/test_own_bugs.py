@@ -9,11 +9,11 @@ import textwrap
 
 import pytest
 
-from orchestrator.node.bugs import Bugs
-from orchestrator.node.console import Console
 from orchestrator.node.link import wire
 from orchestrator.node.link.calls import Calls
-from orchestrator.node.link.cluster import Order, Report
+from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.log.console import Console
+from orchestrator.node.messages import Order, Report
 from tests.support.interruptions import TORCHLESS
 from tests.support.loopback import REPOSITORY, run_job
 
@@ -25,9 +25,11 @@ pathlib.Path(os.environ["SM_MODEL_DIR"], "model.pt").write_text("weights")
 AGENT = """#!{python}
 import itertools, os, sys
 from orchestrator.diagnosis import silence
-from orchestrator.node import entrypoint, follower, leader, outcome, work
-from orchestrator.node.link import cluster
-from orchestrator.node.rank import attempt, monitor
+from orchestrator.node import entrypoint, outcome
+from orchestrator.node.follower import loop as follower, work
+from orchestrator.node.leader import job as leader
+from orchestrator.node.leader import cluster
+from orchestrator.node.rank import worker_group as attempt, monitor
 
 def plant(owner, name, when=lambda *_: True):
     real = getattr(owner, name)

@@ -7,9 +7,9 @@ import textwrap
 
 import pytest
 
-from orchestrator.node import hardware
 from orchestrator.node.failure import JobFailure
-from orchestrator.node.steps import check_shebang
+from orchestrator.node.system import hardware
+from orchestrator.node.system.programs import check_shebang
 from tests.support.interruptions import TORCHLESS
 from tests.support.loopback import REPOSITORY, run_job
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.node import clock
 from orchestrator.node.checkpoints.store import CheckpointStore
+from orchestrator.node.system import clock
 
 
 async def pass_turns(turns):

@@ -8,7 +8,7 @@ import pytest
 from orchestrator.contract.errors import UsageError
 from orchestrator.job.assemble import make_submission
 from orchestrator.job.loading import load_job
-from orchestrator.job.submission import Target
+from orchestrator.job.request.submission import Target
 
 REPOSITORY = Path(__file__).parents[2]
 TARGET = Target("us-east-1", "arn:aws:iam::123456789012:role/train", "acme", "acme/image:1")

@@ -9,10 +9,10 @@ import zipfile
 from orchestrator.contract.events import Event
 from orchestrator.contract.layout import Layout
 from orchestrator.contract.plan import Plan
-from orchestrator.node.console import Console
+from orchestrator.node.config.node import Setting
+from orchestrator.node.config.topology import Topology
+from orchestrator.node.log.console import Console
 from orchestrator.node.model.folder import ModelFolder
-from orchestrator.node.setting import Setting
-from orchestrator.node.topology import Topology
 
 _WRITER = """
 import sys

@@ -1,7 +1,7 @@
 """Feeds bytes to the node's line splitter, on virtual time."""
 
-from orchestrator.node.lines import LineSplitter
-from orchestrator.node.redaction import Secrets
+from orchestrator.node.log.lines import LineSplitter
+from orchestrator.node.log.redaction import Secrets
 
 
 def splitter_hiding(*values):

@@ -1,7 +1,7 @@
 """Lines as libraries and launchers print them, to build logs from."""
 
 from orchestrator.contract.events import Event
-from orchestrator.diagnosis.logs import diagnose_logs
+from orchestrator.postmortem import diagnose_logs
 
 STEPS = [f"epoch 1 step {step} loss=0.5" for step in (10, 20, 30, 40)]
 LOST = "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:1234"

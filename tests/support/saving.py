@@ -11,11 +11,11 @@ from orchestrator.contract.plan import Plan
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import RankState
 from orchestrator.diagnosis.silence import Contact
-from orchestrator.node.checkpoints.coordinator import Coordinator
-from orchestrator.node.checkpoints.resuming import Resuming
+from orchestrator.node.config.node import Setting
+from orchestrator.node.config.topology import Topology
 from orchestrator.node.failure import JobFailure
-from orchestrator.node.setting import Setting
-from orchestrator.node.topology import Topology
+from orchestrator.node.leader.checkpoints.manager import Coordinator
+from orchestrator.node.leader.checkpoints.resuming import Resuming
 from tests.node.scripts.styles import Style, Unloadable
 from tests.support.disks import File, Node, now
 from tests.support.simulation import VirtualLoop

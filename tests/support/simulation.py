@@ -13,15 +13,15 @@ from orchestrator.diagnosis.preflight import Facts
 from orchestrator.diagnosis.silence import node_lost
 from orchestrator.node.checkpoints.listing import Copy, Listing
 from orchestrator.node.checkpoints.state import State
-from orchestrator.node.clock import Clock
+from orchestrator.node.config.node import Setting
+from orchestrator.node.config.topology import Topology
 from orchestrator.node.failure import failure
-from orchestrator.node.follower import Follower
-from orchestrator.node.leader import Leader
-from orchestrator.node.link.cluster import Cluster
-from orchestrator.node.link.command import Command
-from orchestrator.node.link.session import attach_leader
-from orchestrator.node.setting import Setting
-from orchestrator.node.topology import Topology
+from orchestrator.node.follower.loop import Follower
+from orchestrator.node.leader.cluster import Cluster
+from orchestrator.node.leader.coordinator import Command
+from orchestrator.node.leader.job import Leader
+from orchestrator.node.session import attach_leader
+from orchestrator.node.system.clock import Clock
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):

@@ -14,7 +14,7 @@ from orchestrator.backends.base import Description
 from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.contract.checkpoints import STATE_KEY, UPLOAD_FOLDER, Manifest, SavedFile, fingerprint
 from orchestrator.contract.progress import no_progress
-from orchestrator.job.submission import checkpoint_prefix
+from orchestrator.job.request.submission import checkpoint_prefix
 from orchestrator.runs.launch import Launch
 from tests.support.command import write_job
 

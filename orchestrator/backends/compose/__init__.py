@@ -11,10 +11,10 @@ from orchestrator.backends.machine.trees import hosts_of
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.progress import Progress
 from orchestrator.images.docker import DockerError, docker, last_line, local_image, require_docker
-from orchestrator.job.submission import Submission
+from orchestrator.job.request.submission import Submission
 
 if TYPE_CHECKING:
-    from orchestrator.job.model import Job
+    from orchestrator.job.spec.model import Job
 
 
 class ComposeBackend(MachineBackend):
@@ -24,8 +24,8 @@ class ComposeBackend(MachineBackend):
         from orchestrator.aws.clients import Aws
         from orchestrator.images.build import build_image, local_name, recipe_for
         from orchestrator.images.registry import pull
-        from orchestrator.job.images import aws_image
-        from orchestrator.job.model import BuiltImage
+        from orchestrator.job.request.images import aws_image
+        from orchestrator.job.spec.model import BuiltImage
 
         if not dry_run:
             require_docker(compose=True)

@@ -10,10 +10,10 @@ from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.backends.machine.nodes import Nodes
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.progress import Progress
-from orchestrator.job.submission import Submission
+from orchestrator.job.request.submission import Submission
 
 if TYPE_CHECKING:
-    from orchestrator.job.model import Job
+    from orchestrator.job.spec.model import Job
 
 
 class LocalBackend(MachineBackend):

@@ -29,10 +29,10 @@ from orchestrator.contract.checkpoints import may_hold_checkpoint
 from orchestrator.contract.errors import NoSuchRunError, OrchestratorError, UsageError
 from orchestrator.contract.layout import STOP_GRACE_SECONDS
 from orchestrator.contract.progress import Progress
-from orchestrator.job.submission import Submission, Target, checkpoint_prefix
+from orchestrator.job.request.submission import Submission, Target, checkpoint_prefix
 
 if TYPE_CHECKING:
-    from orchestrator.job.model import Job
+    from orchestrator.job.spec.model import Job
 
 
 class MachineBackend(ABC):

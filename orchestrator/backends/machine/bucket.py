@@ -8,7 +8,7 @@ from orchestrator.backends.home import home, write_json, write_whole
 from orchestrator.backends.machine.files import copy_whole
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.layout import OWN_CHANNELS
-from orchestrator.job.submission import Upload
+from orchestrator.job.request.submission import Upload
 
 BUCKET = "orchestrator-local"
 LISTING_VERSION = 1

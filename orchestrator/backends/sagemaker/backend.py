@@ -23,11 +23,11 @@ from orchestrator.backends.sagemaker.pools import release_faulty_pools
 from orchestrator.backends.sagemaker.review import price_of, review
 from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.contract.progress import Progress
-from orchestrator.job.submission import checkpoint_prefix
+from orchestrator.job.request.submission import checkpoint_prefix
 
 if TYPE_CHECKING:
-    from orchestrator.job.model import Job
-    from orchestrator.job.submission import Submission, Target, Upload
+    from orchestrator.job.request.submission import Submission, Target, Upload
+    from orchestrator.job.spec.model import Job
 
 _ARN = re.compile(r"arn:[a-z-]+:sagemaker:(?P<region>[a-z0-9-]+):[0-9]{12}:training-job/(?P<name>.+)")
 
@@ -60,7 +60,7 @@ class SageMakerBackend:
         release_faulty_pools(self._aws, submission, progress)
 
     def start(self, submission: "Submission", *, detach: bool) -> None:
-        from orchestrator.job.request import NONCE_VARIABLE
+        from orchestrator.job.request.build import NONCE_VARIABLE
 
         is_new = not notes.region_of(submission.name)
         notes.remember_region(submission.name, self._aws.region)
@@ -146,7 +146,7 @@ class SageMakerBackend:
 
 def _check_unchanged(upload: "Upload", since: float) -> None:
     """A file edited at the confirmation prompt would lie under the old contents' hash, and serve later runs."""
-    from orchestrator.job.uploads import content_hash
+    from orchestrator.job.request.uploads import content_hash
 
     with suppress(OSError):
         touched = any(isinstance(file, Path) and file.stat().st_ctime >= since - 2 for file in upload.files.values())

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.aws.errors import CAPACITY_FIX
 from orchestrator.backends.base import FINAL_STATES, Description, Phase, State
 from orchestrator.contract.loglines import plain_text
-from orchestrator.job.submission import checkpoint_prefix
+from orchestrator.job.request.submission import checkpoint_prefix
 
 Fleet = dict[str, int]  # instances by type
 

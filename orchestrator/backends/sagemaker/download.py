@@ -16,7 +16,7 @@ from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.loglines import plain_text
 from orchestrator.contract.names import name_some
 from orchestrator.contract.progress import Progress
-from orchestrator.job.submission import checkpoint_prefix
+from orchestrator.job.request.submission import checkpoint_prefix
 
 
 def download(aws: Aws, job: dict[str, Any], folder: Path, progress: Progress) -> list[str]:

@@ -11,7 +11,7 @@ from orchestrator.backends.sagemaker.description import fleet_choices, fleet_of,
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.progress import Progress
 from orchestrator.contract.verdict import Verdict
-from orchestrator.job.submission import Submission
+from orchestrator.job.request.submission import Submission
 
 MACHINE_CAUSES = ("gpu-fault", "node-lost", "nodes-differ", "p2p-failure", "efa-failure")
 POLL_SECONDS = 2.0

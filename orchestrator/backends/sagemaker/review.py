@@ -19,7 +19,7 @@ from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.names import name_some
 
 if TYPE_CHECKING:
-    from orchestrator.job.submission import Submission
+    from orchestrator.job.request.submission import Submission
 
 
 class Finding(NamedTuple):
@@ -95,7 +95,7 @@ def check_input(aws: Aws, name: str, uri: str) -> Iterator[Finding]:
 
 
 def check_image(aws: Aws, image: str, request: dict[str, Any]) -> Iterator[Finding]:
-    from orchestrator.job.images import default_image
+    from orchestrator.job.request.images import default_image
 
     access = request["AlgorithmSpecification"].get("TrainingImageConfig", {}).get("TrainingRepositoryAccessMode")
     if not image or access == "Vpc":

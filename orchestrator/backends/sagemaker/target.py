@@ -6,9 +6,9 @@ from orchestrator.aws.errors import AwsError
 from orchestrator.aws.stack import StackOutputs, stack_outputs
 from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.contract.progress import Progress
-from orchestrator.job.images import aws_image
-from orchestrator.job.model import BuiltImage, Job
-from orchestrator.job.submission import Target
+from orchestrator.job.request.images import aws_image
+from orchestrator.job.request.submission import Target
+from orchestrator.job.spec.model import BuiltImage, Job
 
 
 def resolve(aws: Aws, job: Job, *, dry_run: bool, progress: Progress) -> Target:

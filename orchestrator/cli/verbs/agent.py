@@ -11,7 +11,7 @@ def command(
     file: Annotated[Path, typer.Argument(metavar="[FILE]", help="Where to write it.")] = Path(AGENT_FILE),
 ) -> None:
     """Write the node agent as one zipapp, for jobs that you create yourself."""
-    from orchestrator.job.agent import build_agent
+    from orchestrator.job.request.agent import build_agent
 
     file = file / AGENT_FILE if file.is_dir() else file
     file.write_bytes(build_agent())

@@ -33,7 +33,7 @@ def command(
     if instance is not None:
         raise UsageError("--instance is for --job; to check a job file on another type, use --set instance=TYPE")
 
-    from orchestrator.runs.doctor import examine
+    from orchestrator.doctor import examine
 
     checks = []
     for check in examine(optional_job(job_file, overrides, on="sagemaker"), region):

@@ -30,9 +30,9 @@ def command(
     """
     from orchestrator.cli.summary import show_next_commands, show_status
     from orchestrator.cli.trials import show_trials
+    from orchestrator.drill.faults import FAULTS
+    from orchestrator.drill.trials import Drill
     from orchestrator.job.loading import load_job
-    from orchestrator.runs.drill.faults import FAULTS
-    from orchestrator.runs.drill.trials import Drill
     from orchestrator.runs.status import EXIT_CODES
 
     if on not in ("local", "compose"):

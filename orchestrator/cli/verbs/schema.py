@@ -9,7 +9,7 @@ def command(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the reference tables instead.")] = False,
 ) -> None:
     """Print the job file's JSON Schema, for an editor."""
-    from orchestrator.job.schema import json_schema, reference_tables
+    from orchestrator.job.spec.schema import json_schema, reference_tables
 
     if markdown:
         Output().say(reference_tables().rstrip())

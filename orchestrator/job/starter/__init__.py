@@ -9,11 +9,11 @@ from string import Template
 
 from orchestrator.contract.commands import escape, is_python
 from orchestrator.contract.errors import UsageError
-from orchestrator.job.file_checks import content_problems
-from orchestrator.job.launchers import launcher_in_file
+from orchestrator.job.checks.files import content_problems
+from orchestrator.job.checks.launchers import launcher_in_file
+from orchestrator.job.checks.scripts import interpreter_of
 from orchestrator.job.loading import load_job
-from orchestrator.job.schema import json_schema
-from orchestrator.job.scripts import interpreter_of
+from orchestrator.job.spec.schema import json_schema
 
 SCHEMA_FILE = "orchestrator.schema.json"
 

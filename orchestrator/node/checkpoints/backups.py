@@ -11,10 +11,10 @@ from pathlib import Path
 
 from orchestrator.contract.checkpoints import BACKUP_FOLDER, KEPT_SUFFIX, SavedFile, fingerprint
 from orchestrator.contract.layout import IGNORED_SUFFIX, MARKER_SUFFIXES
-from orchestrator.node.checkpoints.files import stamp_of
 from orchestrator.node.checkpoints.folder import CheckpointFolder
+from orchestrator.node.checkpoints.integrity import stamp_of
 from orchestrator.node.checkpoints.names import series_of, step_of
-from orchestrator.node.hardware import free_bytes
+from orchestrator.node.system.hardware import free_bytes
 
 _ROOM_FOR_A_SAVE = 1.25  # times the last one
 _CHUNK = 1 << 18  # small enough to stay in the processor's cache

@@ -26,7 +26,7 @@ from orchestrator.contract.checkpoints import (
     manifest_keys,
 )
 from orchestrator.contract.layout import IGNORED_SUFFIX, MARKER_SUFFIXES
-from orchestrator.node.checkpoints.files import stamp_of
+from orchestrator.node.checkpoints.integrity import stamp_of
 from orchestrator.node.checkpoints.state import State
 from orchestrator.node.link.transfer import renamed
 

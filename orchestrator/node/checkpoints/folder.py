@@ -13,11 +13,11 @@ from pathlib import Path
 from orchestrator.contract.checkpoints import SavedFile, fingerprint
 from orchestrator.contract.layout import MARKER_SUFFIXES
 from orchestrator.node.checkpoints import inotify
-from orchestrator.node.checkpoints.files import Stamp, is_whole, mentioned, scan, stamp_of
+from orchestrator.node.checkpoints.integrity import Stamp, is_whole, mentioned, scan, stamp_of
 from orchestrator.node.checkpoints.listing import Condition, Copy
 from orchestrator.node.checkpoints.names import candidate, is_checkpoint_log, is_note, series_of, step_of
 from orchestrator.node.checkpoints.reads import Reads
-from orchestrator.node.processes import open_for_writing
+from orchestrator.node.system.processes import open_for_writing
 
 MOST_FILES = 40_000
 _DEATH_NOTICED_WITHIN = 0.3

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterable
 
 from orchestrator.contract.layout import MARKER_SUFFIXES, STATE_FOLDER, UPLOADED_SUFFIX, UPLOADING_SUFFIX
-from orchestrator.node.checkpoints.files import stamp_of
 from orchestrator.node.checkpoints.folder import CheckpointFolder
+from orchestrator.node.checkpoints.integrity import stamp_of
 
 _SETTLED_AFTER = 0.3  # the upload of an older version may end after the file has changed
 _PATIENCE, _LONGEST = 30.0, 3600.0  # without a sign of the sync, and in all

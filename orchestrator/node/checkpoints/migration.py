@@ -7,7 +7,7 @@ from pathlib import Path
 from orchestrator.contract.checkpoints import KEPT_SUFFIX
 from orchestrator.contract.layout import STATE_FOLDER
 from orchestrator.contract.resume import candidate_of
-from orchestrator.node.checkpoints.files import is_whole
+from orchestrator.node.checkpoints.integrity import is_whole
 from orchestrator.node.checkpoints.names import is_descriptive
 from orchestrator.node.checkpoints.state import copy_whole
 

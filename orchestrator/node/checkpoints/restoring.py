@@ -16,15 +16,15 @@ from orchestrator.contract.layout import IGNORED_SUFFIX, MARKER_SUFFIXES, STATE_
 from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.silence import patience
 from orchestrator.node.checkpoints.backups import Backups
-from orchestrator.node.checkpoints.files import stamp_of
 from orchestrator.node.checkpoints.folder import CheckpointFolder
+from orchestrator.node.checkpoints.integrity import stamp_of
 from orchestrator.node.checkpoints.names import is_log, step_of
 from orchestrator.node.checkpoints.state import copy_whole
-from orchestrator.node.console import Console
+from orchestrator.node.config.node import Setting
 from orchestrator.node.failure import failure
-from orchestrator.node.hardware import free_bytes
 from orchestrator.node.link import transfer, wire
-from orchestrator.node.setting import Setting
+from orchestrator.node.log.console import Console
+from orchestrator.node.system.hardware import free_bytes
 
 
 class Restoring:

@@ -12,12 +12,12 @@ from typing import Any
 
 from orchestrator.contract.checkpoints import KEPT_SUFFIX, RESULTS_FOLDER, STATE_KEY, STATE_VERSION, Manifest
 from orchestrator.contract.layout import IGNORED_SUFFIX, STATE_FOLDER, Layout
-from orchestrator.node.checkpoints.files import is_whole, stamp_of
+from orchestrator.node.checkpoints.integrity import is_whole, stamp_of
 from orchestrator.node.checkpoints.names import is_log
 from orchestrator.node.failure import failure
-from orchestrator.node.hardware import free_bytes
 from orchestrator.node.link.transfer import renamed
-from orchestrator.node.model.files import list_files
+from orchestrator.node.system.files import list_files
+from orchestrator.node.system.hardware import free_bytes
 
 
 @dataclass

@@ -10,12 +10,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from orchestrator.contract.checkpoints import Manifest, SavedFile, unpack_files
+from orchestrator.contract.checkpoints import LARGE_FOR_SAGEMAKER, Manifest, SavedFile, unpack_files
 from orchestrator.contract.layout import SAGEMAKER_ROOT, STATE_FOLDER, STOPPED_EXIT_CODE
 from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.evidence import RankState, blame_nodes
 from orchestrator.node.checkpoints import migration
-from orchestrator.node.checkpoints.announcing import LARGE_FOR_SAGEMAKER
 from orchestrator.node.checkpoints.backups import Backups
 from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.listing import Listing
@@ -24,13 +23,13 @@ from orchestrator.node.checkpoints.names import is_log
 from orchestrator.node.checkpoints.restoring import Restoring
 from orchestrator.node.checkpoints.state import State, drop_results, recover_results, stash_results
 from orchestrator.node.checkpoints.uploads import Uploads, move_to_the_large_volume
-from orchestrator.node.clock import wait_for
-from orchestrator.node.console import Console
+from orchestrator.node.config.node import Setting
 from orchestrator.node.failure import failure
 from orchestrator.node.link import wire
-from orchestrator.node.model.files import list_files
-from orchestrator.node.processes import Children
-from orchestrator.node.setting import Setting
+from orchestrator.node.log.console import Console
+from orchestrator.node.system.clock import wait_for
+from orchestrator.node.system.files import list_files
+from orchestrator.node.system.processes import Children
 
 _SAVE_GRACE = 3.0
 _LONGEST_POLL = 20.0

@@ -13,10 +13,10 @@ from typing import Any
 from orchestrator.contract.checkpoints import STORE_VARIABLE, UPLOAD_FOLDER, SavedFile
 from orchestrator.diagnosis.exits import how_it_ended
 from orchestrator.diagnosis.tracebacks import last_error
+from orchestrator.node.config.node import Setting
 from orchestrator.node.failure import JobFailure, failure
-from orchestrator.node.hardware import free_bytes
-from orchestrator.node.processes import Children
-from orchestrator.node.setting import Setting
+from orchestrator.node.system.hardware import free_bytes
+from orchestrator.node.system.processes import Children
 
 _MAIN = "import sys; sys.path.insert(0, sys.argv.pop()); from orchestrator.node.checkpoints.bucket import main; main()"
 _WITHOUT_IT = "or set `checkpoints: {sync: sagemaker}`."

@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from orchestrator.contract.verdict import Verdict
-from orchestrator.node.bugs import Bugs
-from orchestrator.node.clock import cancel
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.link import wire
+from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.system.clock import cancel
 
 Answer = dict[str, Any]
 Answering = Callable[[str, Answer], Awaitable[Answer]]  # takes the verb and its details

@@ -5,8 +5,8 @@ import random
 import socket
 import struct
 
+from orchestrator.node.config.topology import Topology
 from orchestrator.node.failure import failure
-from orchestrator.node.topology import Topology
 
 _GET_FLAGS, _GET_ADDRESS, _RUNNING = 0x8913, 0x8915, 0x40  # from Linux's sockios.h and if.h
 _LOOPBACKS = ("lo", "lo0")

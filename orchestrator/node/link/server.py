@@ -6,12 +6,12 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from orchestrator.node.bugs import Bugs
-from orchestrator.node.clock import wait_for
+from orchestrator.node.config.topology import Topology
 from orchestrator.node.failure import failure
 from orchestrator.node.link import wire
 from orchestrator.node.link.network import addresses_of
-from orchestrator.node.topology import Topology
+from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.system.clock import wait_for
 
 Handler = Callable[[str, socket.socket], Awaitable[None]]
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from types import UnionType
 from typing import Any
 
-from orchestrator.node.clock import wait_for
+from orchestrator.node.config.topology import Topology
 from orchestrator.node.link.network import addresses_of
-from orchestrator.node.topology import Topology
+from orchestrator.node.system.clock import wait_for
 
 PROTOCOL = 1
 HELLO_LIMIT = 4096

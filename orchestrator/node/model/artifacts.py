@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.contract.commands import fill
-from orchestrator.node.model.files import contents_of, copy_file, is_free
+from orchestrator.node.system.files import contents_of, copy_file, is_free
 
 
 @dataclass

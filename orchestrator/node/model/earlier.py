@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.contract.layout import Layout
-from orchestrator.node.model.files import free_name, is_free, list_files, list_folders, move_files, remove_empty_folders
+from orchestrator.node.system.files import (
+    free_name,
+    is_free,
+    list_files,
+    list_folders,
+    move_files,
+    remove_empty_folders,
+)
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ from typing import Any
 
 from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.evidence import blame_nodes
-from orchestrator.node.checkpoints.files import is_whole, stamp_of
+from orchestrator.node.checkpoints.integrity import is_whole, stamp_of
 from orchestrator.node.checkpoints.names import is_log
-from orchestrator.node.console import Console
+from orchestrator.node.config.node import Setting
 from orchestrator.node.failure import failure
+from orchestrator.node.log.console import Console
 from orchestrator.node.model.artifacts import Copied, copy_artifacts
 from orchestrator.node.model.earlier import EarlierModels, Returns
-from orchestrator.node.model.files import free_name, list_files, move_files, remove_empty_folders, replace_link
 from orchestrator.node.model.watch import FolderWatch
-from orchestrator.node.setting import Setting
+from orchestrator.node.system.files import free_name, list_files, move_files, remove_empty_folders, replace_link
 
 _MOST_LISTED = 20_000  # names in one message
 _CHECKPOINT = re.compile(r"(?:^|/)((?:checkpoint|ckpt|epoch|(?:global_)?step)[-_=]?\d+)/")

@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.node.checkpoints.files import stamp_of
-from orchestrator.node.model.files import list_files
-from orchestrator.node.processes import is_running, writers_in
+from orchestrator.node.checkpoints.integrity import stamp_of
+from orchestrator.node.system.files import list_files
+from orchestrator.node.system.processes import is_running, writers_in
 
 _SHORTEST_PAUSE = 0.2
 _SHARE_OF_A_CORE = 0.01

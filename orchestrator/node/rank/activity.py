@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.node.processes import open_files, read_stat
 from orchestrator.node.rank.sockets import Traffic
+from orchestrator.node.system.processes import open_files, read_stat
 
 # These poll or spin whether or not the rank gets anywhere.
 _HELPER_THREADS = ("pt_nccl", "pt_gloo", "gloo_tcp", "pt_tcpstore", "NCCL", "cuda")

@@ -11,10 +11,10 @@ import sys
 from pathlib import Path
 
 from orchestrator.contract.commands import TrainCommand, is_python
+from orchestrator.node.config.node import Setting
 from orchestrator.node.failure import failure
-from orchestrator.node.rank.probe.fork_safety import FORK_SAFE
-from orchestrator.node.setting import Setting
-from orchestrator.node.steps import check_shebang, find_program
+from orchestrator.node.scripts.probe.fork_safety import FORK_SAFE
+from orchestrator.node.system.programs import check_shebang, find_program
 
 _ENTRY_POINTS = ("sitecustomize.py", "run.py")
 _STARTING_PYTHON = ("python", "python3", "torchrun", "accelerate", "deepspeed")
@@ -65,7 +65,7 @@ def install_probe(folder: Path) -> Path:
     """Copies the probe, which may be inside a zipapp. Returns the folder for PYTHONPATH."""
     package = site_folder(folder) / "_orchestrator_probe"
     package.mkdir(parents=True)
-    for file in (importlib.resources.files("orchestrator.node.rank") / "probe").iterdir():
+    for file in (importlib.resources.files("orchestrator.node.scripts") / "probe").iterdir():
         if file.name.endswith(".py"):
             (package.parent if file.name in _ENTRY_POINTS else package).joinpath(file.name).write_bytes(
                 file.read_bytes()

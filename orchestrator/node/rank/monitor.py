@@ -11,12 +11,12 @@ from orchestrator.diagnosis.evidence import Position, RankState
 from orchestrator.diagnosis.exits import explain_exception, explain_exit, how_it_ended
 from orchestrator.diagnosis.stalls import STALLED_AFTER
 from orchestrator.diagnosis.tracebacks import Frame, last_stack, last_words, users_line
-from orchestrator.node.clock import Clock
-from orchestrator.node.hardware import out_of_memory_kills
-from orchestrator.node.output import OutputRelay
-from orchestrator.node.processes import is_sleeping, send_signal
+from orchestrator.node.log.relay import OutputRelay
 from orchestrator.node.rank.activity import Reading, active_beside, stayed_asleep, was_active
 from orchestrator.node.rank.calls import blocking_call, joining_call, may_wait_for_ranks
+from orchestrator.node.system.clock import Clock
+from orchestrator.node.system.hardware import out_of_memory_kills
+from orchestrator.node.system.processes import is_sleeping, send_signal
 
 LOOK_CLOSER_AFTER = 1.5
 _PROBE_SILENT_AFTER = 3.0

@@ -8,16 +8,16 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from orchestrator.node import hardware
-from orchestrator.node.console import Console
-from orchestrator.node.processes import Children, descendants, family_tree, is_running, send_signal
+from orchestrator.node.config.node import Setting
+from orchestrator.node.log.console import Console
 from orchestrator.node.rank.activity import Reading, read_activity
 from orchestrator.node.rank.command import site_folder
 from orchestrator.node.rank.monitor import LOOK_CLOSER_AFTER, ProcessMonitor
 from orchestrator.node.rank.sockets import read_traffic
 from orchestrator.node.rank.unwatched import why_unwatched
 from orchestrator.node.rank.worker import Worker
-from orchestrator.node.setting import Setting
+from orchestrator.node.system import hardware
+from orchestrator.node.system.processes import Children, descendants, family_tree, is_running, send_signal
 
 _BUSY_GPU = 0.05
 _UNWATCHED_AFTER = 4  # samples in a row; a new process needs a moment to start its probe

@@ -7,9 +7,9 @@ next command, or its clean-up. So they are held until the ranks have exited, and
 import signal
 from pathlib import Path
 
-from orchestrator.node.processes import ancestors, disposition, is_shell, send_signal
 from orchestrator.node.rank.monitor import ProcessMonitor
 from orchestrator.node.rank.worker import Worker
+from orchestrator.node.system.processes import ancestors, disposition, is_shell, send_signal
 
 
 class Stop:

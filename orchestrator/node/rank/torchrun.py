@@ -7,16 +7,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-from orchestrator.node.console import Console
-from orchestrator.node.output import OutputRelay
-from orchestrator.node.processes import Children
-from orchestrator.node.setting import Setting
+from orchestrator.node.config.node import Setting
+from orchestrator.node.log.console import Console
+from orchestrator.node.log.relay import OutputRelay
+from orchestrator.node.system.processes import Children
 
 
 def place_script(name: str, folder: Path) -> Path:
-    """Copies one of the standalone files of this package, which may be inside a zipapp."""
+    """Copies one of the standalone files of `node/scripts`, which may be inside a zipapp."""
     path = folder / name
-    path.write_bytes(pkgutil.get_data("orchestrator.node.rank", name) or b"")
+    path.write_bytes(pkgutil.get_data("orchestrator.node.scripts", name) or b"")
     return path
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from orchestrator.node.processes import descendants, is_shell, program_of
+from orchestrator.node.system.processes import descendants, is_shell, program_of
 
 NO_PYTHON = "no Python process of it has reported, and only those can be watched"
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from orchestrator.diagnosis.causes import CAUSES
 from orchestrator.diagnosis.evidence import Position, RankState
-from orchestrator.node.processes import descendants, is_running
 from orchestrator.node.rank.activity import Processes
 from orchestrator.node.rank.monitor import ProcessMonitor
+from orchestrator.node.system.processes import descendants, is_running
 
 _SHELL_CODE_FOR_A_SIGNAL = 128
 _JUST_BEFORE = 3.0

@@ -11,8 +11,8 @@ import pytest
 from orchestrator import attach, load_job, submit
 from orchestrator.aws.sdk import sdk_session
 from orchestrator.backends.local.requirements import cached_environment
-from orchestrator.job.agent import build_agent
-from orchestrator.job.bundle import source_files, write_bundle
+from orchestrator.job.request.agent import build_agent
+from orchestrator.job.request.bundle import source_files, write_bundle
 from tests.support.command import orchestrator, orchestrator_json, write_job
 from tests.support.hosts import wait_for
 from tests.support.interruptions import TORCHLESS

@@ -15,7 +15,7 @@ from orchestrator.backends.sagemaker import pools
 from orchestrator.contract.progress import no_progress
 from orchestrator.diagnosis.causes import CAUSES
 from orchestrator.diagnosis.transports import Trial, locate_fault
-from orchestrator.job.images import default_image
+from orchestrator.job.request.images import default_image
 from orchestrator.runs.launch import Launch
 from tests.support.aws.permissions import PRINCIPALS
 from tests.support.aws.policies import deny

@@ -11,7 +11,7 @@ import time
 import common
 
 sys.path.append(os.environ["REPOSITORY"])
-from orchestrator.node.rank.probe.stacks import describe_thread
+from orchestrator.node.scripts.probe.stacks import describe_thread
 
 common.torch._inductor = None  # or the dump would import it
 

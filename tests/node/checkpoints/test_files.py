@@ -16,8 +16,8 @@ from orchestrator.contract.checkpoints import fingerprint
 from orchestrator.contract.layout import Layout
 from orchestrator.node.checkpoints.backups import Backups
 from orchestrator.node.checkpoints.bucket import FolderBucket, upload
-from orchestrator.node.checkpoints.files import is_whole, scan
 from orchestrator.node.checkpoints.folder import CheckpointFolder
+from orchestrator.node.checkpoints.integrity import is_whole, scan
 from orchestrator.node.checkpoints.markers import Markers
 from orchestrator.node.checkpoints.names import step_of
 from orchestrator.node.checkpoints.state import State, recover_results, stash_results

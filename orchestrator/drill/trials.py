@@ -1,0 +1,161 @@
+"""Runs the job, and strikes when about half of it is done."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.backends.machine.folder import RunFolder
+from orchestrator.backends.machine.sync import checkpoint_files
+from orchestrator.contract.durations import parse_timeout
+from orchestrator.contract.events import Event
+from orchestrator.contract.layout import STATE_FOLDER
+from orchestrator.contract.names import name_some
+from orchestrator.contract.progress import Progress
+from orchestrator.drill.faults import Fault
+from orchestrator.drill.judging import (
+    Record,
+    Training,
+    Trial,
+    is_due,
+    judge,
+    last_training,
+    single_checkpoint_warning,
+)
+from orchestrator.drill.models import differing_files
+from orchestrator.job.loading import for_backend
+from orchestrator.job.names import run_name
+from orchestrator.job.spec.model import Job
+from orchestrator.runs.launch import submit
+from orchestrator.runs.run import Run
+from orchestrator.runs.status import Status
+
+_SHARES = (0.5, 0.2)  # of the job, when the fault strikes; the second is for a job that outran the first
+_PATIENCE_SECONDS = 40  # beyond hang_timeout, for a hang to be ended
+_GIVE_UP_GRACE_SECONDS = 5
+
+
+class Drill:
+    def __init__(self, job: Job, on: str, hang_timeout: str, progress: Progress) -> None:
+        """A hang is ended after the shorter of the job's timeout and this one."""
+        job = for_backend(job, on)
+        own = parse_timeout(job.hang_timeout)
+        if own is None or own <= (parse_timeout(hang_timeout) or own):
+            hang_timeout = job.hang_timeout
+        # On spot, a node that is lost is waited for until SageMaker acts, and here nothing would.
+        self.job = job.model_copy(update={"hang_timeout": hang_timeout, "spot": False, "max_wait": None})
+        self.warnings: list[str] = []  # of risks that no fault need show
+        self._on = on
+        self._progress = progress
+
+    def rehearse(self) -> tuple[Status, list[Event]]:
+        """The run without a fault, which the others are measured against."""
+        with self._running("baseline") as run:
+            status, events = run.wait(), list(run.events())
+        self.warnings += status.notes
+        if status.state == "completed" and (baseline := last_training(events)):
+            folder = RunFolder.named(run.name)
+            sizes = {name: path.stat().st_size for name, path in _scripts_files(folder).items()}
+            self.warnings += filter(None, [single_checkpoint_warning(baseline, sizes, folder.plan)])
+        return status, events
+
+    def trial(self, fault: Fault, rehearsal: list[Event]) -> Trial:
+        baseline = last_training(rehearsal)
+        ranks = len({event.data["rank"] for event in rehearsal if event.kind == "rank"})
+        if reason := fault.reason_to_skip(self.job.nodes, ranks):
+            return Trial(fault.name, "skipped", advice=[f"{fault.name} {reason}, so it was not tried."])
+        assert baseline, "a rehearsal that completed has trained"
+        for share in _SHARES:
+            if (trial := self._try(fault, baseline, share)).outcome != "missed":
+                break
+        return _with_model_compared(trial, rehearsal[0].run) if trial.outcome == "resumed" else trial
+
+    def _try(self, fault: Fault, baseline: Training, share: float) -> Trial:
+        record, hung = Record(), False
+        timeout = parse_timeout(self.job.hang_timeout)
+        patience = (timeout or 0) + _PATIENCE_SECONDS if fault.hangs else math.inf
+        with self._running(fault.name) as run:
+            folder = RunFolder.named(run.name)
+            in_store = fault.loses_disks and folder.plan.checkpoint_sync != "off"
+            for now in _ticks(run, record.events.append):
+                if record.struck == math.inf and (victim := _victim(record.events, baseline, share, now, in_store)):
+                    stored = list(_scripts_files(folder))
+                    # Where no event tells of uploads, the store's own files must.
+                    if stored or baseline.uploaded or not (in_store and baseline.useful_saves):
+                        saved = [str(event.data["name"]) for event in record.events if event.kind == "checkpoint"]
+                        record.stored, record.struck = stored or saved, time.time()
+                        folder.order(**fault.order(victim))
+                elif now > record.struck + patience and not any(event.kind == "verdict" for event in record.events):
+                    hung, patience = True, math.inf
+                    folder.order("stop", grace=_GIVE_UP_GRACE_SECONDS)
+            status = run.status(record.events)
+        record.runs.append(run.name)
+        if run.can_resume():
+            with _torn_down(run.resume(name=self._name(f"{fault.name}-resumed"))) as resumed:
+                status = resumed.wait()
+            record.runs.append(resumed.name)
+            record.events += resumed.events()
+        record.completed, record.failure = status.state == "completed", status.verdict
+        self.warnings += [note for note in status.notes if note not in self.warnings]
+        trial = judge(fault.name, record, baseline, folder.plan)
+        if not hung:
+            return trial
+        why = "hang_timeout is off; set it" if timeout is None else "no rank was seen waiting in a collective"
+        advice = f"After {fault.name} the job hung until the drill stopped it, and would bill until max_runtime: {why}."
+        return replace(trial, outcome="hung", advice=[advice, *trial.advice])
+
+    @contextmanager
+    def _running(self, label: str) -> Iterator[Run]:
+        with _torn_down(submit(self.job, self._on, name=self._name(label), progress=self._progress)) as run:
+            yield run
+
+    def _name(self, label: str) -> str:
+        return run_name(f"drill-{label}-{self.job.name}")
+
+
+@contextmanager
+def _torn_down(run: Run) -> Iterator[Run]:
+    """Also after Ctrl-C, nothing is left running."""
+    try:
+        yield run
+    finally:
+        RunFolder.named(run.name).order("stop", grace=0)
+        run.wait()
+
+
+def _ticks(run: Run, keep: Callable[[Event], None]) -> Iterator[float]:
+    """The time, whenever all events so far have been kept."""
+    for line in run.backend.logs(run.name, follow=True):
+        if line is None:
+            yield time.time()
+        elif event := Event.from_line(line.text):
+            keep(event)
+
+
+def _victim(events: list[Event], baseline: Training, share: float, now: float, in_store: bool) -> Event | None:
+    """The last rank, once the time to strike has come."""
+    training = last_training(events)
+    if not training or training.end or not is_due(baseline, training, share, now, in_store=in_store):
+        return None
+    if baseline.stepping and not training.stepping:
+        return None
+    ranks = [event for event in events if event.kind == "rank"]
+    return max(reversed(ranks), key=lambda event: (event.attempt, event.data["rank"]), default=None)
+
+
+def _scripts_files(folder: RunFolder) -> dict[str, Path]:
+    stored = checkpoint_files(folder.checkpoints)
+    return {name: path for name, path in stored.items() if not name.startswith(f"{STATE_FOLDER}/")}
+
+
+def _with_model_compared(trial: Trial, baseline: str) -> Trial:
+    """A difference is only reported, as many scripts differ from run to run even without a fault."""
+    names = differing_files(*(RunFolder.named(run).results / "model" for run in (baseline, trial.runs[-1])))
+    advice = (
+        f"The model differs from that of the run without a fault, in {name_some(names)}. If two plain runs give "
+        "equal models, the checkpoint lacks something, such as the optimizer, the random state or the place in the "
+        "data, or an older file was published."
+    )
+    return replace(trial, model_differences=names, advice=[*trial.advice, advice] if names else trial.advice)

@@ -1,0 +1,57 @@
+"""The files that a job's steps run, as far as their words show."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from orchestrator.contract.commands import is_python, parse_train
+from orchestrator.job.checks.paths import is_outside
+from orchestrator.job.spec.model import Job
+
+_SHELL_OPTION = re.compile(r"-[euvx]+")
+
+
+@dataclass(frozen=True)
+class Script:
+    step: str
+    name: str  # as typed: a relative path, or a module
+    runner: Literal["python", "module", "shell", "itself"]
+    arguments: list[str]
+
+    def file_in(self, source: Path | None) -> Path | None:
+        """None if the source has no such file."""
+        is_within = self.runner != "module" and not is_outside(self.name)
+        return source / self.name if source and is_within and os.path.isfile(source / self.name) else None
+
+
+def scripts_of(job: Job) -> list[Script]:
+    steps = {"prepare": job.prepare, "train": job.train, "finalize": job.finalize}
+    return [script for step, words in steps.items() if (script := _script_of(step, words))]
+
+
+def interpreter_of(content: bytes) -> list[str]:
+    """The words of a script's #! line, less `env` and its options. Empty if it has none."""
+    line = content.partition(b"\n")[0].decode("utf-8-sig", errors="replace")
+    words = line[2:].split() if line.startswith("#!") else []
+    if words[:1] in (["/usr/bin/env"], ["/bin/env"]):
+        return [word for word in words[1:] if not word.startswith("-") and "=" not in word]
+    return words
+
+
+def _script_of(step: str, words: list[str]) -> Script | None:
+    by_shell = words[:1] in (["bash"], ["sh"])
+    rest = words[by_shell:]
+    while by_shell and rest and _SHELL_OPTION.fullmatch(rest[0]):
+        rest = rest[1:]
+    try:
+        command = parse_train(rest)
+    except ValueError:
+        return None
+    if command.target.startswith("/") or "$" in command.target or is_python(command.target):
+        return None
+    if command.kind == "module":
+        return Script(step, command.target, "module", command.arguments)
+    runner: Literal["python", "itself"] = "python" if command.kind == "script" else "itself"
+    return Script(step, command.target, "shell" if by_shell else runner, command.arguments)

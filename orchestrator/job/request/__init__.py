@@ -1,0 +1,1 @@
+"""What is sent for a job: the request, the plan and the uploads. Start at `build.py`."""

@@ -1,0 +1,1 @@
+"""The job file: its YAML, its keys and their values. Start at `model.py`."""

@@ -1,0 +1,1 @@
+"""What is fixed about the job on this node. Start at `node.py`."""

@@ -1,0 +1,1 @@
+"""What every node does, the leader's included: it carries out orders. Start at `work.py`."""

@@ -1,0 +1,150 @@
+"""The steps around training: the source, secrets, requirements, `prepare` and `finalize`."""
+
+import asyncio
+import hashlib
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import sys
+import tarfile
+from pathlib import Path
+
+from orchestrator.contract.commands import is_python, parse_train
+from orchestrator.contract.layout import SECRETS_VARIABLE
+from orchestrator.diagnosis.exits import step_failure
+from orchestrator.diagnosis.tracebacks import last_error
+from orchestrator.node.config.node import Setting
+from orchestrator.node.config.toolkit import toolkit_requirements
+from orchestrator.node.failure import JobFailure, failure
+from orchestrator.node.log.console import Console
+from orchestrator.node.log.relay import OutputRelay
+from orchestrator.node.system.processes import Child, Children, send_signal
+from orchestrator.node.system.programs import check_shebang, find_program
+
+# These run in a process of their own, with the image's boto3.
+_CLIENT = """
+import json, os, sys, boto3
+def client(service, reference=""):
+    region = reference.split(":")[3] if reference.startswith("arn:") else os.environ.get("AWS_REGION")
+    return boto3.client(service, region_name=region)
+"""
+_DOWNLOAD = _CLIENT + 'client("s3").download_file(*sys.argv[1][5:].split("/", 1), sys.argv[2])'
+_READ_SECRET = (
+    _CLIENT
+    + """
+service, _, name = sys.argv[1].partition(":")
+if service == "ssm":
+    value = client(service, name).get_parameter(Name=name, WithDecryption=True)["Parameter"]["Value"]
+else:
+    value = client(service, name).get_secret_value(SecretId=name)["SecretString"]
+print("\\nvalue=" + json.dumps(value))
+"""
+)
+
+
+class Steps:
+    def __init__(self, setting: Setting, children: Children, console: Console) -> None:
+        self._setting = setting
+        self._children = children
+        self._console = console
+        self._host = setting.topology.host
+        self._current: Child | None = None
+        self._terminating = False
+        self._relays: list[OutputRelay] = []
+
+    @property
+    def running(self) -> bool:
+        return self._current is not None and not self._current.exited.done()
+
+    def terminate(self) -> None:
+        if self._current and self.running and not self._terminating:
+            self._terminating = True
+            send_signal(self._current.process.pid, signal.SIGTERM)
+
+    def finish_output(self) -> None:
+        for relay in self._relays:
+            relay.finish()
+
+    async def run(self, name: str, words: list[str], environment: dict[str, str]) -> None:
+        if is_python(words[0]):
+            words = [sys.executable, *words[1:]]
+        elif words[0] == "-m" or words[0].endswith(".py"):
+            words = [sys.executable, *words]
+        else:
+            program = find_program(words[0], self._setting.folder, environment) or words[0]
+            check_shebang(program, words[0], self._host)
+            words = [program, *words[1:]]
+        try:
+            self._current = child = self._children.start(words, environment, self._setting.folder)
+        except OSError as error:
+            raise failure("step-failed", self._host, f"{name} cannot start {words[0]}: {error.strerror}") from None
+        self._relays.append(relay := OutputRelay(self._console, name, [child.output]))
+        exit_code = await asyncio.shield(child.exited)
+        tail = await asyncio.to_thread(relay.tail, 2 if exit_code else 0.1)  # its last lines go before the next step's
+        if exit_code:
+            raise JobFailure(step_failure(name, self._host, exit_code, tail, str(self._setting.folder)))
+
+    async def unpack_source(self) -> None:
+        setting = self._setting
+        if not (archive := setting.source):
+            return
+        if archive.startswith("s3://"):
+            uri, archive = archive, str(setting.scratch / "source.tar.gz")
+            exit_code, said = await self._children.capture([sys.executable, "-c", _DOWNLOAD, uri, archive], 3600)
+            if exit_code:
+                raise failure("step-failed", self._host, f"cannot download {uri}: {last_error(said.splitlines())}")
+        try:
+            await asyncio.to_thread(_unpack, archive, setting.folder)
+        except (tarfile.TarError, EOFError, FileNotFoundError) as error:
+            raise failure("bad-config", self._host, f"cannot unpack {setting.source}: {error}") from None
+
+    async def read_secrets(self) -> None:
+        """Those that a local run has passed are used as they are. The image's variable of the same name is not."""
+        references = self._setting.plan.secrets
+        values = await asyncio.gather(*(self._read_secret(name, references[name]) for name in references))
+        self._setting.secrets = dict(zip(references, values, strict=True))
+        self._console.hide(values)
+
+    def requirements_command(self) -> list[str] | None:
+        setting = self._setting
+        file = toolkit_requirements(setting.folder) if setting.for_toolkit else setting.plan.requirements
+        if not file:
+            return None
+        if not importlib.util.find_spec("pip") and shutil.which("uv"):
+            return ["uv", "pip", "install", "--python", sys.executable, "-r", file]
+        return ["python", "-m", "pip", "install", "--disable-pip-version-check", "--quiet", "-r", file]
+
+    async def _read_secret(self, name: str, reference: str) -> str:
+        if name in os.environ and name in os.environ.get(SECRETS_VARIABLE, "").split(","):
+            return os.environ[name]
+        exit_code, said = await self._children.capture([sys.executable, "-c", _READ_SECRET, reference], 120)
+        before, found, value = said.rpartition("\nvalue=")
+        if found and exit_code == 0:
+            return str(json.loads(value.splitlines()[0]))
+        error = last_error((before if found else said).splitlines()) or "no answer"
+        advice = (
+            "Check that the secret exists in the job's region, that the role may read it, and that the image has boto3."
+        )
+        cause = "access-denied" if "AccessDenied" in error else "step-failed"
+        raise failure(cause, self._host, f"cannot read the secret {name} from {reference}: {error}", advice)
+
+
+def code_hash(setting: Setting) -> str:
+    """Of what should be equal on all nodes: the command, the staged source and the script."""
+    digest = hashlib.sha256(json.dumps(setting.plan.train).encode())
+    command = parse_train(setting.plan.train)
+    script = command.target.replace(".", "/") + ".py" if command.kind == "module" else command.target
+    for path in (setting.layout.staged_source, setting.folder / script):
+        if path.is_file():
+            with open(path, "rb") as file:
+                digest.update(b"%d " % path.stat().st_size + file.read(4 << 20))
+    return digest.hexdigest()[:12]
+
+
+def _unpack(archive: str, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(archive, "r|*") as bundle:
+        bundle.extraction_filter = getattr(tarfile, "tar_filter", None)  # missing before Python 3.10.12
+        bundle.extractall(folder)

@@ -1,0 +1,68 @@
+"""What the node uses while the job runs, as events."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+
+from orchestrator.diagnosis.efficiency import idle_gpus
+from orchestrator.diagnosis.evidence import RankState
+from orchestrator.node.config.node import Setting
+from orchestrator.node.log.console import Console
+from orchestrator.node.system import hardware
+from orchestrator.node.system.processes import Children, descendants, read_stat
+
+_FIRST_PERIOD, _LAST_PERIOD = 2.0, 30.0
+_JUDGE_GPUS_AFTER = 900.0
+
+
+class Usage:
+    def __init__(self, setting: Setting, children: Children, console: Console) -> None:
+        self._setting = setting
+        self._children = children
+        self._console = console
+        self._gpu: float | None = None
+        self._gpu_readings: list[tuple[float, float]] = []
+        self._warned = False
+        self._before = time.monotonic(), 0.0, hardware.network_bytes(setting.topology.interface) or 0
+
+    async def report(self, ranks: Callable[[], list[RankState]]) -> None:
+        began = time.monotonic()
+        while True:
+            seconds = min(max(_FIRST_PERIOD, (time.monotonic() - began) / 20), _LAST_PERIOD)
+            await asyncio.sleep(seconds)
+            use = await hardware.gpu_use(self._children, self._setting.gpus) if self._setting.gpus else None
+            self._gpu = round(sum(use) / len(use), 2) if use else None
+            await self.report_now(ranks())
+            if self._gpu is not None and ranks() and not self._warned:
+                self._gpu_readings.append((seconds, self._gpu))
+                if sum(period for period, _ in self._gpu_readings) >= _JUDGE_GPUS_AFTER:
+                    self.judge_gpus()
+
+    async def report_now(self, ranks: list[RankState]) -> None:
+        cpu, memory, network = await asyncio.to_thread(self._counters)
+        (then, cpu_before, network_before), self._before = self._before, (time.monotonic(), cpu, network)
+        seconds = max(time.monotonic() - then, 0.5)  # the kernel's ticks are too coarse for less
+        self._console.event(
+            "usage",
+            cpu=round(max(cpu - cpu_before, 0) / seconds, 2),
+            memory_bytes=memory,
+            network_bytes_per_second=round(max(network - network_before, 0) / seconds),
+            gpu=self._gpu,
+            **({"collectives": max(state.completed for state in ranks)} if ranks else {}),
+        )
+
+    def judge_gpus(self) -> None:
+        if not self._warned and (warning := idle_gpus(self._setting.topology.host, self._gpu_readings)):
+            self._warned = True
+            self._console.warn(warning)
+
+    def _counters(self) -> tuple[float, int, int]:
+        """CPU seconds and resident bytes of the agent and all below it, and the interface's bytes."""
+        stats = [
+            stat[1] for pid in (os.getpid(), *descendants(os.getpid())) if (stat := read_stat(f"/proc/{pid}/stat"))
+        ]
+        ticks = sum(int(count) for fields in stats for count in fields[11:15])
+        pages = sum(int(fields[21]) for fields in stats)
+        network = hardware.network_bytes(self._setting.topology.interface) or 0
+        return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE"), network

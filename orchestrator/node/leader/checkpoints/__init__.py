@@ -1,0 +1,1 @@
+"""The leader's decisions about checkpoints. Start at `manager.py`."""

@@ -1,0 +1,74 @@
+"""The leader's part in `sync: agent`: each file is uploaded by one node that has it, and then the manifest."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from orchestrator.contract.checkpoints import Manifest, SavedFile
+from orchestrator.node.leader.checkpoints.manifests import linked_from
+from orchestrator.node.leader.checkpoints.sync import Sync, by_host, saved_files
+from orchestrator.node.link.calls import call_each
+
+
+class AgentSync(Sync):
+    stored = Manifest()  # the newest in the store
+    last_number = 0  # of any manifest there, be it damaged
+    _tried = 0
+    _state_is_new = False
+
+    async def step(self, backed_up: Manifest) -> bool:
+        """When saves outrun the uploads, those between are skipped."""
+        self._state_is_new |= await self._write_state(())
+        is_committed = backed_up.time if backed_up.name else saved_files(backed_up)
+        if backed_up.number > self._tried and is_committed:
+            await self._upload(backed_up)
+            self._tried = backed_up.number
+        if self._state_is_new:
+            await self._publish(None)
+        return False
+
+    async def finish(self, hosts: Collection[str], completed: bool) -> None:
+        await self._write_state((), forget_trained=completed)
+        newest = self._commits.manifests.with_logs(self._commits.newest, self._commits.listings)
+        if not ((newest.name or saved_files(newest)) and await self._upload(newest, hosts)):
+            await self._publish(None)
+
+    async def _upload(self, manifest: Manifest, hosts: Collection[str] | None = None) -> bool:
+        """Whether there is a new manifest in the store. A file that changes under its upload voids the commit."""
+        before, number = self.stored.files, max(manifest.number, self.stored.number + 1, self.last_number + 1)
+        files = {name: file for name, file in manifest.files.items() if file.link}
+        for name, file in manifest.files.items():
+            if name in before and _version(before[name]) == _version(file):
+                files[name] = replace(
+                    file, key=before[name].key, checksum=before[name].checksum, fingerprint=before[name].fingerprint
+                )
+        if files.keys() == before.keys() == manifest.files.keys() and files == {
+            n: replace(f, host=files[n].host) for n, f in before.items()
+        }:
+            return False
+        self.in_use = [manifest]
+        shares = by_host({name: file for name, file in manifest.files.items() if name not in files})
+        details = {host: {"number": number, "files": its} for host, its in shares.items() if not hosts or host in hosts}
+        for answer in (await call_each(self._call, "upload", details)).values():
+            for name, (key, size, fingerprint, checksum) in answer.items():
+                files[name] = replace(
+                    manifest.files[name], key=key, size=size, fingerprint=fingerprint, checksum=checksum
+                )
+        self.in_use = []
+        missing = manifest.files.keys() - files.keys()
+        if missing & (manifest.own_files | linked_from(manifest.own_files, manifest.files)).keys():
+            return False
+        files |= {name: before[name] for name in missing & before.keys()}
+        self.last_number = number  # even if we never hear that it was written
+        await self._publish(stored := replace(manifest, number=number, files=files))
+        self.stored = stored
+        self._on_uploaded(manifest)
+        return True
+
+    async def _publish(self, manifest: Manifest | None) -> None:
+        await self._call(self._leader, "publish", {"manifest": manifest and manifest.to_dict()})
+        self._state_is_new = False
+
+
+def _version(file: SavedFile) -> tuple[object, ...]:
+    """A log's fingerprint is taken only when it is uploaded."""
+    return file.size, file.written, file.link, file.save and file.fingerprint

@@ -1,0 +1,54 @@
+"""The leader's events and warnings about checkpoints."""
+
+from orchestrator.contract.checkpoints import LARGE_FOR_SAGEMAKER, WHOLE_FOLDER, Manifest
+from orchestrator.diagnosis.evidence import blame_nodes
+from orchestrator.node.leader.checkpoints.manifests import linked_from
+from orchestrator.node.log.console import Console
+from orchestrator.node.system.clock import Clock
+
+
+class Announcing:
+    """Each kind of event comes at most once a second, and for the newest."""
+
+    def __init__(self, console: Console, clock: Clock, under_sagemakers_sync: bool) -> None:
+        self._console = console
+        self._clock = clock
+        self._warns_of_size = under_sagemakers_sync
+        self._waiting: dict[str, Manifest] = {}
+        self._said: dict[str, tuple[int, float]] = {}  # by kind, the last save and the time
+
+    def note(self, kind: str, manifest: Manifest) -> None:
+        if manifest.name and manifest.save > self._said.get(kind, (0, 0))[0]:
+            self._waiting[kind] = manifest
+        self.flush(at_once=False)
+
+    def note_resumed(self, manifest: Manifest, pattern: str | None) -> None:
+        self.flush()
+        self._said["checkpoint"] = manifest.save, float("-inf")
+        self._said["uploaded"] = min(manifest.save, self._said.get("uploaded", (manifest.save,))[0]), float("-inf")
+        if manifest.name:
+            saved_at = manifest.time or max(file.written for file in manifest.own_files.values()) / 1e9
+            self._console.say(f"resuming from {describe(manifest)}")
+            checkpoint = manifest.name if pattern else WHOLE_FOLDER
+            self._console.event("resumed", checkpoint=checkpoint, at="train", name=manifest.name, committed_at=saved_at)
+
+    def flush(self, at_once: bool = True) -> None:
+        for kind in sorted(self._waiting):
+            if at_once or self._clock.now() - self._said.get(kind, (0, float("-inf")))[1] >= 1:
+                manifest = self._waiting.pop(kind)
+                self._said[kind] = manifest.save, self._clock.now()
+                self._say(kind, manifest)
+
+    def _say(self, kind: str, manifest: Manifest) -> None:
+        size = sum(
+            file.size for file in (manifest.own_files | linked_from(manifest.own_files, manifest.files)).values()
+        )
+        self._console.event(kind, name=manifest.name, bytes=size, commit=manifest.number if manifest.time else 0)
+        if self._warns_of_size and size >= LARGE_FOR_SAGEMAKER:
+            self._warns_of_size = False
+            summary = f"a save has {size / 1e9:.1f} GB, and SageMaker's sync has failed other jobs that save many GB"
+            self._console.warn(blame_nodes("checkpoint-sync", [], summary))
+
+
+def describe(manifest: Manifest) -> str:
+    return "the checkpoint folder" if manifest.name == WHOLE_FOLDER else manifest.name

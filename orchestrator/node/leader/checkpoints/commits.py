@@ -1,0 +1,304 @@
+"""The leader's record of committed checkpoints, and the rule for committing the next. No I/O and no clock.
+
+A save with a counterpart of every file of the last one is committed as soon as it is closed, since a restart would take
+it anyway. Any other must first stay unchanged on every node for a moment, while all ranks train on.
+"""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from orchestrator.contract.checkpoints import Manifest, SavedFile
+from orchestrator.node.checkpoints.listing import Copy, Listing, Listings, merge
+from orchestrator.node.checkpoints.names import (
+    Step,
+    candidate,
+    is_checkpoint_log,
+    is_descriptive,
+    is_note,
+    lies_in,
+    series_of,
+    step_of,
+)
+from orchestrator.node.leader.checkpoints.manifests import Manifests, link_target
+from orchestrator.node.leader.checkpoints.saves import Change, Save, Saves
+
+_FIRST_QUIET, _QUIET, _LONGEST_QUIET = 0.5, 2.0, 120.0
+_FIRST_WITHOUT_COLLECTIVES, _WITHOUT_COLLECTIVES = 5.0, 30.0  # for ranks that have a group, but no longer use it
+_UNKNOWN_PAUSE = 15.0
+_SIDE_FILES_EVERY = 5.0
+_REMEMBERED = 4
+
+
+class Commits:
+    def __init__(self, pattern: str | None, artifacts: Collection[str] = (), history: Iterable[Manifest] = ()) -> None:
+        self.pattern = pattern
+        self.manifests = Manifests(pattern, artifacts)
+        self.history = list(history)  # oldest first, one for each checkpoint
+        older = (name for name, file in self.newest.files.items() if file.save < self.newest.save)
+        self.manifests.spared = {step.path for name in older if (step := step_of(name, pattern))}
+        self.draft: Manifest | None = None  # the very first save before it is committed, so that it can be backed up
+        self.highest: dict[str, list[int]] = {}  # of the steps that are no news, by series
+        self.listings: dict[str, Listing] = {}
+        self.changes: dict[str, Change] = {}
+        self._saves = Saves(pattern)
+        self._accounted: dict[str, dict[str, Copy]] = {}  # by host, the copies that are no news
+        self._seen: dict[str, tuple[object, float, float]] = {}  # each changed name's copies, and since when
+        self._pruned: set[Step] = set()  # since the last look
+        self._ever_pruned: set[str] = set()
+        self._left_out: set[str] = set()  # by the last save
+        self._late: dict[str, int] = {}  # changes to committed steps, with the save of each
+        self._gone: set[str] = set()  # the files of the last commit that were already nowhere then
+        self._saved_once = 0  # a save that had no counterparts, and that further files may yet join
+        self._side_files_at = -math.inf
+
+    @property
+    def newest(self) -> Manifest:
+        return self.history[-1] if self.history else Manifest()
+
+    def begin(self, listings: Listings, unaccounted: Collection[str] = ()) -> None:
+        """From here on, what differs from these listings is a new save, and so are the `unaccounted` names."""
+        self._saves, self._seen, self.draft = Saves(self.pattern), {}, None
+        self._accounted = {
+            host: {name: copy for name, copy in listing.files.items() if name not in unaccounted}
+            for host, listing in listings.items()
+        }
+        self.highest = {}
+        self._note_numbers(name for files in self._accounted.values() for name in files)
+        self.observe(listings, 0)
+
+    def observe(self, listings: Listings, now: float) -> None:
+        """Takes the new listings of any nodes."""
+        self.listings.update(listings)
+        copies: dict[str, dict[str, tuple[Copy, int]]] = defaultdict(dict)
+        for host, listing in self.listings.items():
+            accounted = self._accounted.setdefault(host, {})
+            for name in accounted.keys() - listing.files.keys():
+                if accounted[name].size >= 0 and not is_descriptive(name) and (step := step_of(name, self.pattern)):
+                    self._pruned.add(step)
+                accounted[name] = accounted[name]._replace(size=-1)  # its count of writes still holds
+            for name, copy in listing.files.items():
+                before = accounted.get(name)
+                if (not before or before.version != copy.version) and not copy.is_log(name, self.pattern):
+                    writes = copy.writes - (before.writes if before else 0)
+                    copies[name][host] = copy, max(writes, copy.condition != "open")
+        self.changes = {name: self._change(name, held, now) for name, held in copies.items()}
+        self._seen = {name: self._seen[name] for name in copies}
+        self._sort_out_late_files()
+        self._spare_what_outlived_a_later_step()
+        self._saves.note({name: change for name, change in self.changes.items() if name not in self._late}, now)
+
+    def commit(self, now: float, trained_since: float, none_waits: bool, time: float) -> None:
+        """Commits all that can be. Every rank is known to have trained on after `trained_since`."""
+        side_files_are_due = now >= self._side_files_at + _SIDE_FILES_EVERY
+
+        def is_proven(save: Save) -> bool:
+            quiet, patience = _FIRST_QUIET, _FIRST_WITHOUT_COLLECTIVES
+            if save.usual:  # it lacks something, which may only be slow to come
+                quiet, patience = (
+                    min(_QUIET + 2 * self._longest_pause(save.usual), _LONGEST_QUIET),
+                    _WITHOUT_COLLECTIVES,
+                )
+            still_for = now - save.last_change
+            went_on = trained_since >= save.last_change or (none_waits and still_for >= patience)
+            return went_on and still_for >= quiet and all(c.copy.condition == "closed" for c in save.changes.values())
+
+        def is_due(save: Save) -> bool:
+            is_beside = not save.joins and not self.manifests.is_checkpoint(save.changes, self.newest)
+            if (is_beside and not side_files_are_due) or not (save.complete or is_proven(save)):
+                return False
+            self._side_files_at = now if is_beside else self._side_files_at
+            return True
+
+        self._commit_while(is_due, time)
+        if not self.newest.name and (first := next(filter(self._is_first_round, self._closed_saves()), None)):
+            self.draft = self.manifests.following(self.newest, first, self.listings, ())
+
+    def commit_at_the_end(self, time: float, exited_well_after: float = math.inf) -> None:
+        """Once no rank runs. A save that is not complete stays uncommitted, unless all ranks exited 0 after it.
+
+        They may exit so in the middle of a save that a signal interrupts, hence the time, in nanoseconds.
+        """
+
+        def is_final(save: Save) -> bool:
+            return all(change.copy.written > exited_well_after for change in save.changes.values())
+
+        # A torn note must not cost the weights beside it.
+        optional = {series_of(name) for name, file in self.newest.files.items() if file.optional}
+        torn = {n: c for n, c in self.changes.items() if not c.finished and series_of(n) in optional}
+        torn = {name: self.changes.pop(name) for name in torn if name in self._late or not step_of(name, self.pattern)}
+        self._commit_while(lambda save: is_final(save) or self._may_resume_from(save), time)
+        self.changes |= torn
+        if self.draft and not self._has_begun_again(self.draft):
+            self.draft = None  # the folder has all of it, and perhaps more
+
+    def adopt(self, manifest: Manifest) -> None:
+        """Makes it the newest commit, as the job goes on from it."""
+        if manifest != self.newest:
+            older = [each for each in self.history if each.save < manifest.save]
+            self.history = [*older, replace(manifest, number=max(manifest.number, self.newest.number + 1))]
+
+    def saves(self) -> Iterator[Save]:
+        """All that is uncommitted."""
+        late: dict[int, dict[str, Change]] = defaultdict(dict)
+        for name in self._late.keys() & self.changes.keys():
+            if self.changes[name].finished:
+                late[self._late[name]][name] = self.changes[name]
+        for joins, changes in late.items():
+            yield Save(changes, joins=joins, complete=all(c.copy.condition == "closed" for c in changes.values()))
+        others = {name: change for name, change in self.changes.items() if name not in self._late}
+        # Additions come last, so that they join the save that they came with.
+        for save in sorted(self._saves.find(others, self.newest.files), key=self._is_added_to_the_checkpoint):
+            if self._is_added_to_the_checkpoint(save):
+                is_closed = all(change.copy.condition == "closed" for change in save.changes.values())
+                yield replace(save, joins=self.newest.save, complete=is_closed)
+            else:
+                yield replace(save, joins=self.newest.save) if self._completes_the_first(save) else save
+
+    def _commit_while(self, accepts: Callable[[Save], bool], time: float) -> None:
+        while save := next(filter(accepts, self._closed_saves()), None):
+            if not save.joins and self.manifests.is_checkpoint(save.changes, self.newest):
+                # What two saves in a row have gone without is no part of them.
+                left_out = set() if save.complete else save.usual.keys() - save.changes.keys()
+                parted, self._left_out = left_out & self._left_out, left_out
+                save = replace(save, usual={name: file for name, file in save.usual.items() if name not in parted})
+            manifest = self.manifests.following(self.newest, save, self.listings, self._gone)
+            if manifest.save != self.newest.save:
+                manifest, self.draft = replace(manifest, time=time), None
+                self._gone = set(manifest.files).difference(*(listing.files for listing in self.listings.values()))
+                self._saved_once = 0 if save.usual or save.complete else manifest.save
+            manifest = replace(manifest, pause=self._longest_pause(manifest.own_files))
+            self.history = [*(each for each in self.history if each.save != manifest.save), manifest][-_REMEMBERED:]
+            self._saves.forget(save)
+            self._account_for([*save.changes, *save.earlier])
+
+    def _closed_saves(self) -> Iterator[Save]:
+        """Less those that point to a save which is still uncommitted, and steps that so far have only notes."""
+        for save in self.saves():
+            named = {path for change in save.changes.values() for path in change.copy.mentions}
+            named |= {link_target(name, change.copy.link) for name, change in save.changes.items() if change.copy.link}
+            others = self.changes.keys() - save.changes.keys() - save.earlier.keys() if named else ()
+            only_notes = all(is_descriptive(name) and step_of(name, self.pattern) for name in save.changes)
+            lacks_weights = only_notes and not all(map(is_descriptive, save.usual))
+            if save.finished and not lacks_weights and not any(lies_in(name, named) for name in others):
+                yield save
+
+    def _change(self, name: str, held: Mapping[str, tuple[Copy, int]], now: float) -> Change:
+        versions = [(host, copy.version, copy.condition == "open") for host, (copy, _) in held.items()]
+        before, first, last = self._seen.get(name, (None, now, now))
+        last = last if versions == before else now
+        self._seen[name] = versions, first, last
+        host = max(held, key=lambda host: held[host][0].written)
+        finished = all(copy.condition in ("closed", "unsure") for copy, _ in held.values())
+        return Change(host, held[host][0], max(writes for _, writes in held.values()), first, last, finished)
+
+    def _sort_out_late_files(self) -> None:
+        """A file that is added to an existing step does not make that step the newest."""
+        steps = {name: step for name in self.changes if (step := step_of(name, self.pattern))}
+        known = {n for files in self._accounted.values() for n, copy in files.items() if copy.size >= 0 and steps}
+        known |= {name for name in steps if name in self.newest.files}
+        existing = {step.path for name in known if not is_note(name) and (step := step_of(name, self.pattern))}
+        has_data = {step.path for name in known if not is_descriptive(name) and (step := step_of(name, self.pattern))}
+        existing -= {s.path for n, s in steps.items() if n in known and not (is_descriptive(n) and s.path in has_data)}
+        saves = {s.path: f.save for n, f in self.newest.files.items() if f.save and (s := step_of(n, self.pattern))}
+        late = [name for name, step in steps.items() if step.path in existing]
+        self._late = {name: saves[steps[name].path] for name in late if steps[name].path in saves}
+        self._account_for([name for name in late if name not in self._late and self.changes[name].finished])
+        for name in self.changes.keys() & set(late) - self._late.keys():
+            del self.changes[name]
+
+    def _spare_what_outlived_a_later_step(self) -> None:
+        """Such as the best so far, or every tenth: it comes back into the manifest."""
+        if not self._pruned or not self.history:
+            return
+        pruned, self._pruned = self._pruned, set()
+        self._ever_pruned |= {step.path for step in pruned}
+        highest = {step.lineage: step.number for step in sorted(pruned, key=lambda step: step.number)}
+        files = {}
+        for name, (host, copy) in merge(self.listings).items():
+            step = step_of(name, self.pattern)
+            is_committed = name not in self.changes and not is_checkpoint_log(name, self.pattern)
+            if (
+                step
+                and step.number < highest.get(step.lineage, ())
+                and step.path not in self._ever_pruned
+                and is_committed
+            ):
+                self.manifests.spared.add(step.path)
+                files[name] = replace(copy.saved_on(host), save=1)
+        if files.keys() - self.newest.files.keys():
+            self.history[-1] = replace(self.newest, number=self.newest.number + 1, files=files | self.newest.files)
+
+    def _account_for(self, names: Collection[str]) -> None:
+        for name in names:
+            self.changes.pop(name)
+            self._seen.pop(name, None)
+        self._note_numbers(names)
+        for host, listing in self.listings.items():
+            self._accounted[host] |= {name: listing.files[name] for name in names if name in listing.files}
+
+    def _longest_pause(self, files: Mapping[str, SavedFile]) -> float:
+        """In seconds, between the files of one save."""
+        times = sorted(file.written for file in files.values() if not file.optional)
+        if len(times) > 1 and not times[0]:  # S3 keeps no times
+            return self.newest.pause if self.newest.time else _UNKNOWN_PAUSE
+        return max((later - earlier for earlier, later in itertools.pairwise(times)), default=0) / 1e9
+
+    def _note_numbers(self, names: Iterable[str]) -> None:
+        for step in {step for name in names if (step := step_of(name, self.pattern))}:
+            self.highest[step.series] = max(list(step.number), self.highest.get(step.series, []))
+
+    def _is_added_to_the_checkpoint(self, save: Save) -> bool:
+        """Whether it only adds to the folder that `resume.from` matches kinds of file that the last save lacked."""
+        in_folder = all(candidate(name, self.pattern) == self.newest.name != name for name in save.changes)
+        return in_folder and set(map(series_of, save.changes)).isdisjoint(map(series_of, self.newest.own_files))
+
+    def _completes_the_first(self, save: Save) -> bool:
+        """A first save can be committed too soon, as nothing yet tells what belongs to it."""
+        first = self.newest
+        if not first.save or first.save != self._saved_once:
+            return False
+        numbers = [
+            {s.number for n in names if (s := step_of(n, self.pattern))} for names in (save.changes, first.own_files)
+        ]
+        if numbers[0]:
+            return numbers[0] == numbers[1]
+        if any(change.writes > 1 for change in save.changes.values()):
+            return False
+        if save.usual:  # another node's shard
+            hosts = {file.host for file in first.own_files.values()}
+            return all(c.host not in hosts and n not in first.files for n, c in save.changes.items())
+        is_data = not all(map(is_descriptive, first.own_files)) or all(map(is_descriptive, save.changes))
+        return is_data and {candidate(name, self.pattern) for name in save.changes} <= {None, first.name}
+
+    def _is_first_round(self, save: Save) -> bool:
+        once = all(change.writes == 1 and change.copy.condition == "closed" for change in save.changes.values())
+        has_all = not self.draft or len(save.changes) > len(self.draft.own_files)
+        return once and has_all and self.manifests.is_checkpoint(save.changes, self.newest)
+
+    def _has_begun_again(self, first: Manifest) -> bool:
+        files = first.own_files
+        if any(name not in self.changes or not self.changes[name].copy.holds(file) for name, file in files.items()):
+            return True
+        numbers = {step.series: step.number for name in files if (step := step_of(name, self.pattern))}
+        steps = (step_of(name, self.pattern) for name in self.changes)
+        return any(step and numbers.get(step.series, step.number) != step.number for step in steps)
+
+    def _may_resume_from(self, save: Save) -> bool:
+        if save.usual or not self.newest.name:
+            # In S3, files that are overwritten in place may each be from another save.
+            needed = [name for name, file in save.usual.items() if not file.optional and not file.link]
+            from_s3 = [name for name in needed if name in save.changes and not save.changes[name].copy.written]
+            return save.complete and (not from_s3 or len(needed) == 1 or len(from_s3) < len(needed))
+        if any(change.copy.condition == "unsure" and not change.copy.size for change in save.changes.values()):
+            return False
+        is_rival = self.pattern and not save.joins and self.manifests.is_checkpoint(save.changes, self.newest)
+        return not is_rival or not self._shape(self.newest.own_files) - self._shape(save.files)
+
+    def _shape(self, files: Mapping[str, SavedFile]) -> Counter[str]:
+        """How many files of each kind its newest match of `resume.from` has."""
+        path = self.manifests.name_of(files)
+        inner = (name[len(path) :] for name, file in files.items() if lies_in(name, {path}) and not file.optional)
+        return Counter(map(series_of, inner))

@@ -1,0 +1,283 @@
+"""The leader's conduct of checkpoints through a job: what each attempt and `finalize` find, and what is left in S3."""
+
+import asyncio
+import glob
+import math
+import os
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from orchestrator.contract.checkpoints import Manifest
+from orchestrator.contract.names import name_some
+from orchestrator.diagnosis.evidence import blame_nodes
+from orchestrator.node.checkpoints.folder import MOST_FILES
+from orchestrator.node.checkpoints.listing import Listing, merge
+from orchestrator.node.checkpoints.names import is_descriptive
+from orchestrator.node.checkpoints.state import State
+from orchestrator.node.config.node import Setting
+from orchestrator.node.failure import JobFailure, failure
+from orchestrator.node.leader.checkpoints import choice
+from orchestrator.node.leader.checkpoints.agent_sync import AgentSync
+from orchestrator.node.leader.checkpoints.announcing import Announcing
+from orchestrator.node.leader.checkpoints.choice import Choice
+from orchestrator.node.leader.checkpoints.commits import Commits
+from orchestrator.node.leader.checkpoints.manifests import is_artifact, linked_from
+from orchestrator.node.leader.checkpoints.sagemaker_sync import SageMakerSync
+from orchestrator.node.leader.checkpoints.sync import Sync, saved_files
+from orchestrator.node.leader.checkpoints.watching import Watching, compute
+from orchestrator.node.leader.coordinator import Command
+from orchestrator.node.link.calls import Answer, Call
+from orchestrator.node.link.wire import HEARTBEAT
+from orchestrator.node.log.console import Console
+from orchestrator.node.system.clock import Clock, cancel
+
+_SMALL = 1e9  # bytes; a second upload of this is worth it against a lost node, even without spot
+_LAST_UPLOAD_AFTER_A_STOP = 113.0  # of SageMaker's 120 seconds
+_MANY_FILES = "Keep other data out of ${checkpoint_dir}, or name the checkpoints under `resume.from`."
+
+
+class Coordinator:
+    def __init__(
+        self, setting: Setting, opened: Answer, command: Command, call: Call, console: Console, clock: Clock
+    ) -> None:
+        """`opened` is what the leader's own node has found of an earlier container."""
+        plan, found = setting.plan, State.from_dict(opened["state"])
+        own_run = found.run == setting.run
+        self.state = (
+            found if own_run else State(setting.run, 0, found.order, found.trained, found.commits, found.highest)
+        )
+        self.read: bool | None = None  # whether the script has read the checkpoint of this attempt
+        self.died_after_reading = math.inf  # seconds from its last use of that
+        self._plan, self._host = plan, setting.topology.host
+        self._command, self._call, self._console, self._clock = command, call, console, clock
+        self._artifacts = _artifacts_among_checkpoints(setting)
+        self._commits = Commits(plan.resume_from, self._artifacts, self.state.commits)
+        self._announcing = Announcing(console, clock, plan.checkpoint_sync == "sagemaker")
+        self._sync = self._choose_sync(opened)
+        self._watching = Watching(plan, self._commits, self._sync, command.cluster, call, console, clock, self._hear)
+        self._is_new = True  # until the folder has been looked at
+        self._has_trained = self._is_settled = self._awaits_reading = self._has_warned = False
+        self._too_many: dict[str, int] = {}
+        if opened.get("damaged"):
+            console.say(f"passing over {name_some(opened['damaged'])} in the store: not whole")
+
+    @property
+    def history(self) -> list[Manifest]:
+        return self._commits.history
+
+    async def survey(self) -> None:
+        """Takes in what all nodes have, once no rank runs."""
+        await self._watching.stop()
+        await self._take_in(await self._command.ask("survey", self._command.everyone()))
+        for host, count in self._too_many.items():
+            raise failure("bad-config", host, _too_many(count), _MANY_FILES)
+
+    def choose(self, avoiding: Collection[str] = ()) -> Choice:
+        if not self._plan.checkpoint_guard:
+            return choice.choose_unguarded(self._commits, self.state.order)
+        return choice.choose(self._commits, self.state.order, avoiding)
+
+    async def choose_before(self, failed: Choice) -> Choice:
+        avoiding = [choice.identity(failed.manifest)]
+        if not self.choose(avoiding).manifest.name and isinstance(self._sync, AgentSync):
+            found = await self._call(self._host, "download_before", {"save": failed.manifest.save})
+            self._commits.history[:0] = [Manifest.from_dict(found["manifest"])] if found["manifest"] else []
+            await self.survey()
+        return self.choose(avoiding)
+
+    def prefer(self, manifest: Manifest) -> None:
+        """For one that was passed over in vain."""
+        self._commits.adopt(manifest)
+
+    async def restore(self, chosen: Choice) -> None:
+        """Has every node's folder look as the choice says, and watches for saves from then on."""
+        self._begin(chosen, await self._command.ask("restore", self._orders(chosen, None, for_training=True)))
+        self._announcing.note_resumed(self._commits.newest, self._plan.resume_from)
+        self.state.attempt, self.state.trained = self._command.attempt, None
+        self.state.uploaded &= bool(chosen.manifest.name)
+        self.read, self._awaits_reading = None, bool(chosen.manifest.name)
+        self._has_trained = True
+        self._watching.start()
+
+    async def gather(self) -> list[str]:
+        """After training, brings the leader what `finalize` and `artifacts` need. Returns the checkpoint's files."""
+        await self._watching.stop()
+        links = {name: file for name, file in self._commits.newest.files.items() if file.link and self._is_new}
+        await self._take_in(await self._command.ask("survey", self._command.everyone()), is_done=not self._is_new)
+        self.state.attempt, self._is_settled = self._command.attempt, True
+        await self._restore(Choice(), {})  # only prunes
+        best = merge(self._commits.listings)
+        # Nothing is put back: what the script has deleted or left unfinished at its end, it has no more use for.
+        names = self._commits.newest.files.keys() | self._commits.changes.keys()
+        files = {
+            n: copy.saved_on(host) for n, (host, copy) in best.items() if n in names or is_artifact(n, self._artifacts)
+        }
+        chosen = Choice(Manifest(files={name: replace(file, save=1) for name, file in (files | links).items()}))
+        await self._restore(chosen, {self._host: self._for_the_model(chosen.manifest)})
+        try:
+            await self._restore(chosen, {self._host: chosen.manifest.files if self._plan.finalize else ()})
+        except JobFailure as failed:
+            if failed.verdict.cause != "disk-full":
+                raise
+            summary = f"finalize will lack other nodes' checkpoint files; {failed.verdict.summary}"
+            self._console.warn(replace(failed.verdict, summary=summary))
+        self._watching.upload(self._commits.newest)
+        return sorted(saved_files(self._commits.newest).keys() & best.keys())
+
+    async def put_in_order(self) -> None:
+        """When a job ends early: no torn save may stay where `artifacts` or a later run would find it."""
+        try:
+            if self._has_trained or self._is_settled:
+                await self._put_in_order()
+        except Exception as error:  # the model must be published all the same
+            self._watching.complain(error)
+
+    async def _put_in_order(self) -> None:
+        await self._watching.stop()
+        answers = await self._command.tell("survey", self._command.everyone())
+        await self._take_in(answers)
+        changes = self._commits.changes.items()
+        if self._is_settled and not any(n in self._commits.newest.files and not c.finished for n, c in changes):
+            return  # what `finalize` has written stays, unless it has torn a checkpoint
+        chosen = self.choose()
+        if not chosen.manifest.name:
+            return  # a first save that is not whole is left for its owner to look at
+        # A node that has destroyed a file of its own puts it back, so that SageMaker uploads it again.
+        files = {name: file for name, file in chosen.manifest.files.items() if file.host in answers}
+        wanted = {
+            host: files.keys() & set(chosen.passed_over) & self._commits.listings[host].files.keys() for host in answers
+        }
+        for name, file in (item for manifest in self.history for item in manifest.files.items()):
+            if name in files and file.host in wanted and file.backup_key == files[name].backup_key:
+                wanted[file.host].add(name)
+        if self._host in answers:
+            wanted[self._host] |= files.keys() & set(self._for_the_model(chosen.manifest))
+        orders = self._orders(chosen, wanted)
+        self._begin(chosen, await self._command.tell("restore", {host: orders[host] for host in answers}))
+
+    async def finish(self, completed: bool, stopped_at: float | None) -> None:
+        """Sees the last checkpoint into S3, for as long as the nodes that have it are there."""
+        await self._watching.stop(uploads_too=True)
+        if not self._has_trained and not self._is_settled:
+            return
+        cluster = self._command.cluster
+        self.state.trained = None if completed else self.state.trained  # a job that is given these trains for itself
+        hosts = [host for host, contact in cluster.contacts().items() if not contact.is_out_of_reach]
+        uploading = asyncio.create_task(self._sync.finish(hosts, completed))
+        while not (await asyncio.wait([uploading], timeout=HEARTBEAT))[0]:
+            stopped_at = stopped_at or (self._clock.now() if cluster.stopping else None)
+            is_late = stopped_at is not None and self._clock.now() > stopped_at + _LAST_UPLOAD_AFTER_A_STOP
+            if is_late or any(each.is_lost(self._plan.hang_timeout) for each in cluster.contacts(hosts).values()):
+                await cancel(uploading)
+        if not uploading.cancelled() and isinstance(error := uploading.exception(), Exception):
+            self._watching.complain(error)
+        self._announcing.flush()
+        newest = self._commits.newest
+        if (
+            self._plan.resume_from
+            and not newest.name
+            and (others := [n for n in saved_files(newest) if not is_descriptive(n)])
+        ):
+            summary = f"`resume.from` is {self._plan.resume_from}, which matches none of {name_some(others)}"
+            self._console.warn(blame_nodes("bad-config", [], summary, advice="Give its path within ${checkpoint_dir}."))
+        if isinstance(self._sync, AgentSync) and newest.name and self._sync.stored.save != newest.save:
+            summary = f"{newest.name} did not reach the store; the newest there is {self._sync.stored.name or 'none'}"
+            advice = "Save less or less often, so that an upload fits in the time that a job has to stop."
+            self._console.warn(blame_nodes("checkpoint-sync", [], summary, advice=advice))
+
+    def _choose_sync(self, opened: Answer) -> Sync:
+        kind = {"agent": AgentSync, "sagemaker": SageMakerSync}.get(self._plan.checkpoint_sync, Sync)
+        sync = kind(self._commits, self.state, self._call, self._host, self._note_uploaded)
+        if isinstance(sync, AgentSync) and opened["manifest"]:
+            sync.stored, sync.last_number = Manifest.from_dict(opened["manifest"]), opened["last"]
+        if isinstance(sync, SageMakerSync) and self._plan.checkpoint_guard:
+            sync.most_held = math.inf if self._plan.spot else _SMALL if self._plan.restarts else 0
+        return sync
+
+    async def _take_in(self, answers: Mapping[str, Answer], is_done: bool = False) -> None:
+        listings = {host: Listing.from_dict(answer["listing"]) for host, answer in answers.items()}
+        self._too_many = {host: answer["count"] for host, answer in answers.items() if answer["count"] > MOST_FILES}
+        times = [answers.get(host, {}).get("exited_well_after") for host in self._command.cluster.members]
+        exited_well_after = 0 if is_done else math.inf if None in times else min(filter(None, times), default=0)
+        now = self._clock.now()
+
+        def work() -> None:
+            if self._is_new:
+                choice.take_in_from_s3(self._commits, listings, self.state.highest)
+            else:
+                self._watching.observe(listings, now)
+            self._commits.commit_at_the_end(
+                self._commits.newest.time if self._is_new else time.time(), exited_well_after
+            )
+
+        await compute(work, listings)
+        if self._is_new and isinstance(self._sync, SageMakerSync):
+            self._sync.inherited_keys = listings[self._host].backups
+        self._artifacts += (glob.escape(path) for answer in answers.values() for path in answer["linked"])
+        if not self._is_new:
+            self._announcing.note("checkpoint", self._commits.newest)
+            self._announcing.flush()
+        self._is_new = False
+        reads = {answer["read"] for answer in answers.values()}
+        if self._awaits_reading and (True in reads or None not in reads):
+            self._note_reading(True in reads)
+        seconds = (answer["died_after_reading"] for answer in answers.values())
+        self.died_after_reading = min((each for each in seconds if each is not None), default=math.inf)
+
+    async def _restore(self, chosen: Choice, wanted: Mapping[str, Collection[str]]) -> None:
+        """For the nodes that have anything to do."""
+        orders = {host: its for host, its in self._orders(chosen, wanted).items() if its["lacking"] or its["prune"]}
+        for host, answer in (await self._command.ask("restore", orders)).items():
+            self._commits.listings[host] = Listing.from_dict(answer["listing"])
+
+    def _orders(
+        self, chosen: Choice, wanted: Mapping[str, Collection[str]] | None, for_training: bool = False
+    ) -> dict[str, Answer]:
+        sparing = chosen.manifest.files or self._commits.newest.own_files
+        due = self._watching.pruning.due(math.inf, sparing) if self._plan.checkpoint_guard else {}
+        orders = chosen.orders(self._commits.listings, wanted)
+        return {host: {**its, "prune": due.get(host, []), "for_training": for_training} for host, its in orders.items()}
+
+    def _begin(self, chosen: Choice, answers: Mapping[str, Answer]) -> None:
+        listings = {host: Listing.from_dict(answer["listing"]) for host, answer in answers.items()}
+        self._commits.adopt(chosen.manifest)
+        self._commits.begin({**self._commits.listings, **listings})
+        self._watching.pruning.begin(self._commits.listings)
+        self._watching.serials = {host: answer["serial"] for host, answer in answers.items()}
+
+    def _for_the_model(self, manifest: Manifest) -> Collection[str]:
+        named = {name: file for name, file in manifest.files.items() if is_artifact(name, self._artifacts)}
+        return named | linked_from(named, manifest.files)
+
+    def _hear(self, host: str | None, answer: Answer) -> None:
+        if not host:
+            return self._announcing.note("checkpoint", self._commits.newest)
+        if self._awaits_reading and answer["read"]:
+            self._note_reading(True)
+        if answer["count"] > MOST_FILES and not self._has_warned:
+            self._has_warned = True
+            summary = f"{host}: {_too_many(answer['count'])}, so none is kept, and there can be no restart"
+            self._console.warn(blame_nodes("bad-config", [host], summary, advice=_MANY_FILES))
+        return None
+
+    def _note_uploaded(self, manifest: Manifest) -> None:
+        self.state.uploaded |= bool(manifest.time)
+        self._announcing.note("uploaded", manifest)
+
+    def _note_reading(self, read: bool) -> None:
+        self.read, self._awaits_reading = read, False
+        self._console.event("loaded", read=read)
+
+
+def _too_many(count: int) -> str:
+    return f"there are {count} checkpoint files, and at most {MOST_FILES} can be shared between nodes"
+
+
+def _artifacts_among_checkpoints(setting: Setting) -> list[str]:
+    """As globs within that folder. `*` there also matches a slash, so they match no less than in `artifacts`."""
+    folder = f"{setting.layout.checkpoints}/"
+    paths = (f"{os.path.normpath(setting.folder / each)}/" for each in setting.fill(setting.plan.artifacts))
+    return [
+        path.removeprefix(folder).replace("**/", "*").rstrip("/") or "*" for path in paths if path.startswith(folder)
+    ]

@@ -1,0 +1,144 @@
+"""The leader's part in `sync: sagemaker`, which mirrors deletes at once, and uploads in its own time.
+
+So while the newest checkpoint is the only whole one, the synced folder holds a backup, until a later one is in S3.
+"""
+
+import asyncio
+import math
+from collections.abc import Collection, Mapping
+
+from orchestrator.contract.checkpoints import STATE_KEY, Manifest, SavedFile
+from orchestrator.node.leader.checkpoints.sync import Sync, backup_keys, by_host, saved_files
+from orchestrator.node.link.calls import Answer, call_each
+
+_STATE_AT_THE_LATEST = 5.0
+_CLOCKS_DIFFER_BY = 0.2
+
+
+class SageMakerSync(Sync):
+    most_held = 0.0  # bytes of a checkpoint that are worth a second upload
+    inherited_keys: Collection[str] = ()
+    _held = _sending = _uploaded = Manifest()
+    _uploaded_saves: frozenset[int] = frozenset()
+    _listed: Collection[int] = ()  # the commits of the last state that is in S3
+    _written_at = float("-inf")
+    _is_synced = True
+
+    async def step(self, backed_up: Manifest) -> bool:
+        newest = self._commits.newest
+        await self._renew_state()
+        if not newest.name:
+            return False
+        is_alone = self._is_alone(newest)
+        if (
+            is_alone
+            and not self._sending.name
+            and backed_up.name
+            and backup_keys([backed_up]) != backup_keys([self._held])
+        ):
+            self.in_use = [backed_up]
+            if await self._hold(backed_up):
+                self._sending = backed_up
+            self.in_use = []
+        sending = {file.backup_key: file for file in saved_files(self._sending).values()}
+        if self._sending.number in self._listed and await self._are_uploaded(sending):
+            self._held, self._sending, self.inherited_keys = self._sending, Manifest(), ()
+            await self._hold(Manifest())
+            self._note_uploaded(self._held)
+        if self._uploaded is not newest and newest.number in self._listed and await self._is_uploaded(newest):
+            self._uploaded, self._uploaded_saves = newest, self._uploaded_saves | {newest.save}
+            self._note_uploaded(newest)
+        if self._uploaded is newest and not is_alone and (self._held.name or self._sending.name or self.inherited_keys):
+            await self._release()
+        return self._uploaded is not newest or bool(self._sending.name)
+
+    async def finish(self, hosts: Collection[str], completed: bool) -> None:
+        newest = self._commits.newest
+        everyone: dict[str, Answer] = {host: {} for host in hosts}
+        await self._write_state(self._to_list(), forget_trained=completed)
+        answers = await call_each(self._call, "flush", everyone)
+        if not newest.name or len(hosts) < len(self._commits.listings):
+            return
+        if not await self._is_uploaded(newest):  # another node's upload came after that of the file's owner
+            await call_each(self._call, "flush", everyone)
+        if any(answer["synced"] for answer in answers.values()) and await self._is_uploaded(newest):
+            self._note_uploaded(newest)
+            if completed or self.most_held < math.inf:  # on spot, a stop may be an interruption
+                await self._release()
+                await self._write_state(self._to_list(), forget_trained=completed)
+
+    def _to_list(self) -> list[Manifest]:
+        manifests = {each.number: each for each in (self._held, self._sending, *self._commits.history) if each.number}
+        return [manifests[number] for number in sorted(manifests)]
+
+    async def _renew_state(self) -> None:
+        """Not while the last is on its way, or frequent saves would keep every one of them from arriving."""
+        written = [each.number for each in self._written.commits] if self._written else []
+        if self._listed != written and await self._are_uploaded({STATE_KEY: SavedFile(0, 0, host=self._leader)}):
+            self._listed = written
+        now = asyncio.get_running_loop().time()
+        is_due = self._listed == written or now > self._written_at + _STATE_AT_THE_LATEST
+        if is_due and await self._write_state(self._to_list()):
+            self._written_at = now
+
+    def _is_alone(self, newest: Manifest) -> bool:
+        if sum(file.size for file in saved_files(newest).values()) > self.most_held:
+            return False
+        earlier = [each for each in self._commits.history[:-1] if each.save in self._uploaded_saves]
+        return not any(self._is_in_place(each.own_files) for each in earlier)
+
+    def _is_in_place(self, files: Mapping[str, SavedFile]) -> bool:
+        listings = self._commits.listings
+        copies = ((listings[f.host].files.get(n) if f.host in listings else None, f) for n, f in files.items())
+        return all(copy and copy.holds(file) for copy, file in copies)
+
+    async def _hold(self, manifest: Manifest) -> bool:
+        shares = by_host(saved_files(manifest))
+        retaining = [*backup_keys([self._held, self._sending, manifest]), *self.inherited_keys]
+        details = {host: {"files": shares.get(host, {}), "retaining": retaining} for host in self._commits.listings}
+        return all(answer["held"] for answer in (await call_each(self._call, "hold_in_sync", details)).values())
+
+    async def _release(self) -> None:
+        self._held, self._sending, self.inherited_keys = Manifest(), Manifest(), ()
+        await self._hold(Manifest())
+
+    async def _is_uploaded(self, manifest: Manifest) -> bool:
+        """All nodes upload to the same keys, so a node's older copy may arrive after the owner's."""
+        files = {name: file for name, file in saved_files(manifest).items() if self._is_in_place({name: file})}
+        if not self._is_in_place({name: file for name, file in manifest.own_files.items() if not file.link}):
+            return False
+        names = {
+            host: [
+                name
+                for name in files.keys() & listing.files.keys()
+                if host == files[name].host or listing.files[name][:2] != (files[name].size, files[name].fingerprint)
+            ]
+            for host, listing in self._commits.listings.items()
+        }
+        if (times := await self._upload_times(names)) is None:
+            return False
+        again: dict[str, dict[str, list[str]]] = {}
+        for host, its in times.items():
+            for name, uploaded_at in its.items():
+                owner = files[name].host
+                if host != owner and uploaded_at and uploaded_at + _CLOCKS_DIFFER_BY > times[owner][name]:
+                    again.setdefault(owner, {"names": []})["names"].append(name)
+        await call_each(self._call, "upload_again", again)
+        return not again
+
+    async def _are_uploaded(self, files: Mapping[str, SavedFile]) -> bool:
+        return await self._upload_times({host: list(share) for host, share in by_host(files).items()}) is not None
+
+    async def _upload_times(self, names: Mapping[str, list[str]]) -> dict[str, dict[str, float]] | None:
+        """None until all are uploaded. Where nothing syncs the folder, there is nothing to wait for."""
+        answers = await call_each(self._call, "uploaded", {host: {"names": its} for host, its in names.items() if its})
+        self._is_synced = any(answer["synced"] for answer in answers.values()) if answers else self._is_synced
+        if not self._is_synced:
+            return {}
+        if any(len(answer["times"]) < len(names[host]) for host, answer in answers.items()):
+            return None
+        return {host: answer["times"] for host, answer in answers.items()}
+
+    def _note_uploaded(self, manifest: Manifest) -> None:
+        if self._is_synced:
+            self._on_uploaded(manifest)

@@ -1,0 +1,60 @@
+"""What the leader's three ways of getting checkpoints to S3 have in common, which is all that `sync: off` does."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.contract.checkpoints import Manifest, SavedFile, pack_files
+from orchestrator.node.checkpoints.state import State
+from orchestrator.node.leader.checkpoints.commits import Commits
+from orchestrator.node.link.calls import Call
+
+
+class Sync:
+    def __init__(
+        self, commits: Commits, state: State, call: Call, leader: str, on_uploaded: Callable[[Manifest], None]
+    ) -> None:
+        self.in_use: list[Manifest] = []  # whose backups must stay for now
+        self._commits = commits
+        self._state = state
+        self._call = call
+        self._leader = leader
+        self._on_uploaded = on_uploaded
+        self._written: State | None = None
+
+    async def step(self, backed_up: Manifest) -> bool:
+        """Does what is due, and returns whether more is to come. `backed_up` is the last commit that nodes kept."""
+        await self._write_state(self._commits.history)
+        return False
+
+    async def finish(self, hosts: Collection[str], completed: bool) -> None:
+        """Before the job ends. `hosts` can still be reached."""
+        await self._write_state(self._commits.history, forget_trained=completed)
+
+    async def _write_state(self, commits: Iterable[Manifest], **details: Any) -> bool:
+        """Whether it had changed, and is written."""
+        state = replace(self._state, commits=list(commits), highest=dict(self._commits.highest))
+        if state == self._written and not details:
+            return False
+        if not (await self._call(self._leader, "write_state", {"state": state.to_dict(), **details}))["written"]:
+            return False
+        self._written = state
+        return True
+
+
+def by_host(files: Mapping[str, SavedFile]) -> dict[str, dict[str, dict[str, Any]]]:
+    """Each node's share, ready to be sent."""
+    shares: dict[str, dict[str, SavedFile]] = defaultdict(dict)
+    for name, file in files.items():
+        shares[file.host][name] = file
+    return {host: pack_files(share) for host, share in shares.items()}
+
+
+def saved_files(manifest: Manifest) -> dict[str, SavedFile]:
+    """Without its logs and links."""
+    return {name: file for name, file in manifest.files.items() if file.save and not file.link}
+
+
+def backup_keys(manifests: Iterable[Manifest]) -> list[str]:
+    return sorted({file.backup_key for manifest in manifests for file in saved_files(manifest).values()})

@@ -1,0 +1,166 @@
+"""The leader's work on checkpoints while ranks run: it hears of saves, commits them, and has them kept and uploaded."""
+
+import asyncio
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from orchestrator.contract.checkpoints import Manifest
+from orchestrator.contract.plan import Plan
+from orchestrator.diagnosis.evidence import blame_nodes
+from orchestrator.node.checkpoints.listing import Listing, Listings
+from orchestrator.node.failure import JobFailure
+from orchestrator.node.leader.checkpoints.commits import Commits
+from orchestrator.node.leader.checkpoints.progress import Collectives, none_waits
+from orchestrator.node.leader.checkpoints.pruning import Pruning
+from orchestrator.node.leader.checkpoints.sync import Sync, backup_keys, by_host, saved_files
+from orchestrator.node.leader.cluster import Cluster
+from orchestrator.node.link.calls import Answer, Call, call_each
+from orchestrator.node.log.console import Console
+from orchestrator.node.system.clock import Bell, Clock, cancel
+
+_MANY_FILES = 1000
+_BUSY, _IDLE, _AFTER_AN_ERROR = 0.2, 1.0, 5.0
+
+Duty = Callable[[], Awaitable[float]]  # it returns how long it can wait for news
+
+
+async def compute(work: Callable[[], None], listings: Listings) -> None:
+    """With many files, in a thread, or the nodes would take the leader for lost. It is never left half done."""
+    if sum(len(listing.files) for listing in listings.values()) < _MANY_FILES:
+        return work()
+    working = asyncio.ensure_future(asyncio.to_thread(work))
+    try:
+        return await asyncio.shield(working)
+    finally:
+        await asyncio.wait([working])
+
+
+class Watching:
+    def __init__(
+        self,
+        plan: Plan,
+        commits: Commits,
+        sync: Sync,
+        cluster: Cluster,
+        call: Call,
+        console: Console,
+        clock: Clock,
+        on_news: Callable[[str | None, Answer], None],
+    ) -> None:
+        """`on_news` gets each node's answers, and no host after each look for commits."""
+        self.pruning = Pruning(plan.resume_from)
+        self.serials: dict[str, int] = {}
+        self._guards = plan.checkpoint_guard
+        self._commits = commits
+        self._sync = sync
+        self._cluster = cluster
+        self._call = call
+        self._console = console
+        self._clock = clock
+        self._on_news = on_news
+        self._news: dict[str, Listing] = {}
+        self._collectives = Collectives()
+        self._asked = Manifest()  # the last that the nodes were asked to keep
+        self._backed_up = Manifest()  # the last that may be uploaded
+        self._kept: list[Manifest] = []  # the last two that they could
+        self._bells: dict[Duty, Bell] = {duty: Bell() for duty in (self._commit, self._keep, self._upload)}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._uploading: asyncio.Task[None] | None = None
+        self._errors: set[str] = set()
+
+    def start(self) -> None:
+        self._collectives, self._news = Collectives(), {}
+        duties: list[Duty] = [
+            *(partial(self._listen, host) for host in self._cluster.members),
+            self._commit,
+            self._keep,
+        ]
+        self._tasks = [asyncio.create_task(self._repeat(duty)) for duty in duties]
+        self.upload()
+
+    def upload(self, newest: Manifest | None = None) -> None:
+        """Uploads go on between attempts, and during `finalize`."""
+        self._backed_up = newest or self._backed_up
+        self._uploading = self._uploading or asyncio.create_task(self._repeat(self._upload))
+        self._bells[self._upload].ring()
+
+    async def stop(self, uploads_too: bool = False) -> None:
+        for task in (*self._tasks, self._uploading if uploads_too else None):
+            await cancel(task)
+        self._tasks, self._uploading = [], None if uploads_too else self._uploading
+
+    def observe(self, listings: dict[str, Listing], now: float) -> None:
+        self._commits.observe(listings, now)
+        self.pruning.observe(listings, self._commits.newest.save)
+
+    def complain(self, error: Exception) -> None:
+        """Trouble with backups or uploads must not end a healthy job."""
+        if isinstance(error, JobFailure):
+            verdict = error.verdict
+        else:
+            summary = f"the agent could not look after the checkpoints: {type(error).__name__}: {error}"
+            evidence = traceback.format_exception(error)[-3:]
+            verdict = blame_nodes("unknown", [], summary, evidence, "Please report this, with the log.")
+        if verdict.cause not in self._errors:
+            self._errors.add(verdict.cause)
+            self._console.warn(verdict)
+
+    async def _repeat(self, duty: Duty) -> None:
+        bell = self._bells.get(duty, Bell())
+        while True:
+            try:
+                await bell.wait(await duty())
+            except Exception as error:
+                self.complain(error)
+                await asyncio.sleep(_AFTER_AN_ERROR)
+
+    async def _listen(self, host: str) -> float:
+        if answer := await self._call(host, "listing", {"after": self.serials.get(host, 0)}):
+            self.serials[host], self._news[host] = answer["serial"], Listing.from_dict(answer["listing"])
+            self._on_news(host, answer)
+            self._bells[self._commit].ring()
+        return 0
+
+    async def _commit(self) -> float:
+        commits, began, ranks = self._commits, time.process_time(), self._cluster.ranks()
+        now, news, self._news = self._clock.now(), self._news, {}
+        trained_since = self._collectives.trained_since(ranks, now)
+
+        def work() -> None:
+            if news:
+                self.observe(news, now)
+            if commits.changes:
+                commits.commit(now, trained_since, none_waits(ranks), time.time())
+
+        await compute(work, {**commits.listings, **news})
+        self._bells[self._keep].ring()
+        self._on_news(None, {})
+        await asyncio.sleep(min(4 * (time.process_time() - began), _AFTER_AN_ERROR))  # the ranks need the cores
+        return _BUSY if commits.changes else _IDLE
+
+    async def _keep(self) -> float:
+        commits = self._commits
+        newest = commits.draft or commits.newest
+        if newest == self._asked:
+            return _IDLE
+        if self._guards:
+            shares, retaining = by_host(saved_files(newest)), backup_keys([*self._kept, *self._sync.in_use])
+            details = {host: {"files": shares.get(host, {}), "retaining": retaining} for host in self._cluster.members}
+            if all(answer["kept"] for answer in (await call_each(self._call, "keep", details)).values()):
+                self._kept = [*(each for each in self._kept if each.save != newest.save), newest][-2:]
+                retaining = backup_keys([*self._kept, *self._sync.in_use])
+                await call_each(
+                    self._call, "keep", {host: {**details[host], "retaining": retaining} for host in details}
+                )
+            # Not sooner than the next commit: a script may be about to delete its own part, and fail if that is gone.
+            due = self.pruning.due(before_commit=newest.save, sparing=newest.files)
+            await call_each(self._call, "prune", {host: {"names": names} for host, names in due.items()})
+        self._asked = newest
+        self.upload(newest)
+        return 0
+
+    async def _upload(self) -> float:
+        is_committed = self._backed_up.number <= self._commits.newest.number and not self._commits.draft
+        return _BUSY if await self._sync.step(self._backed_up if is_committed else Manifest()) else _IDLE

@@ -1,0 +1,129 @@
+"""The node's stdout. Nothing else writes to it, and a slow reader holds up only the programs that print."""
+
+import os
+import select
+import shutil
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from orchestrator.contract.events import Event
+from orchestrator.contract.loglines import AGENT, plain_text, tag_line
+from orchestrator.contract.verdict import Verdict
+from orchestrator.node.log.redaction import Secrets
+
+_BACKLOG_LIMIT = 1 << 20
+_FLUSH_PATIENCE = 30.0
+
+
+class Console:
+    def __init__(self, run: str, descriptor: int = 1) -> None:
+        self.run = run
+        self.node = ""
+        self.attempt = 0
+        self.event_file: Path | None = None
+        self.held_up_at = float("-inf")  # when a program last had to wait for the reader, by time.monotonic
+        self.secrets = Secrets()
+        self._descriptor = descriptor
+        self._sequence = 0
+        self._verdict_said: Verdict | None = None
+        self._backlog: list[bytes] = []
+        self._unwritten = 0
+        self._changed = threading.Condition()
+        threading.Thread(target=self._write_forever, daemon=True).start()
+
+    def hide(self, values: Iterable[str]) -> None:
+        self.secrets.hide(values)
+
+    def redact(self, text: str) -> str:
+        return self.secrets.redact(text)
+
+    def relay(self, source: str, lines: list[str]) -> None:
+        """For a program's output, from the thread that reads it. It blocks while the backlog is full."""
+        with self._changed:
+            while self._unwritten > _BACKLOG_LIMIT:
+                self.held_up_at = time.monotonic()
+                self._changed.wait(0.5)
+        self._add(tag_line(source, line) for line in lines)
+
+    def announce(self, source: str, *lines: str) -> None:
+        self._add(tag_line(source, plain_text(self.redact(line))) for line in lines)
+
+    def say(self, *lines: str) -> None:
+        self.announce(AGENT, *lines)
+
+    def say_verdict(self, heading: str, verdict: Verdict) -> None:
+        if heading == "verdict":  # which may be said ahead of the decision to restart, but only once
+            if verdict is self._verdict_said:
+                return
+            self._verdict_said = verdict
+        evidence = [f"  {line}" for line in verdict.evidence]
+        self.say(f"{heading}: [{verdict.cause}] {verdict.summary}", *evidence, f"  Fix: {verdict.advice}")
+
+    def warn(self, verdict: Verdict) -> None:
+        self.say_verdict("warning", verdict)
+        self.event("warning", verdict=verdict.to_dict())
+
+    def rule(self, verdict: Verdict, *, restart: bool, reason: str, stalled_seconds: float = 0) -> None:
+        self.say_verdict("verdict", verdict)
+        self._verdict_said = None
+        self.say(f"{'restarting' if restart else 'not restarting'}: {reason}")
+        self.event(
+            "verdict", verdict=verdict.to_dict(), restart=restart, reason=reason, stalled_seconds=stalled_seconds
+        )
+
+    def event(self, kind: str, **data: Any) -> None:
+        if data.get("verdict"):  # the only free text in an event
+            data["verdict"] = self.secrets.redact_verdict(Verdict.from_dict(data["verdict"])).to_dict()
+        with self._changed:
+            line = Event(kind, self.run, self.node, self.attempt, self._sequence, time.time(), data).to_line()
+            self._sequence += 1
+            self._add([line])
+        if self.event_file:
+            try:
+                with open(self.event_file, "a") as file:
+                    file.write(line + "\n")
+            except OSError:
+                pass  # a full disk costs only this copy
+
+    def move_event_file(self, folder: Path) -> None:
+        if self.event_file and self.event_file.exists():
+            taken = (folder / self.event_file.name).exists()
+            self.event_file = Path(
+                shutil.move(self.event_file, folder / "orchestrator-events.jsonl" if taken else folder)
+            )
+
+    def flush(self) -> None:
+        with self._changed:
+            while self._unwritten and self._changed.wait(_FLUSH_PATIENCE):
+                pass
+
+    def _add(self, lines: Iterable[str]) -> None:
+        block = "".join(f"{line}\n" for line in lines).encode(errors="replace")
+        with self._changed:
+            self._backlog.append(block)
+            self._unwritten += len(block)
+            self._changed.notify_all()
+
+    def _write_forever(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._backlog)
+                left, self._backlog = memoryview(b"".join(self._backlog)), []
+            while left:
+                count = self._write(left[: 1 << 16])
+                left = left[count:]
+                with self._changed:
+                    self._unwritten -= count
+                    self._changed.notify_all()
+
+    def _write(self, block: memoryview) -> int:
+        try:
+            return os.write(self._descriptor, block)
+        except BlockingIOError:
+            select.select([], [self._descriptor], [])
+            return 0
+        except OSError:
+            return len(block)  # nobody reads any more, which is no reason to end a job

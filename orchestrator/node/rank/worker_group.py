@@ -1,0 +1,291 @@
+"""This node's ranks, from their start under torchrun to their end."""
+
+import asyncio
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.contract.commands import TrainCommand, launcher_of
+from orchestrator.contract.loglines import rank_source
+from orchestrator.diagnosis.causes import recognise
+from orchestrator.diagnosis.evidence import RankState
+from orchestrator.diagnosis.exits import how_it_ended
+from orchestrator.diagnosis.launchers import overlooked_failure
+from orchestrator.diagnosis.tracebacks import last_error
+from orchestrator.node.config.node import Setting
+from orchestrator.node.failure import JobFailure, failure
+from orchestrator.node.link import wire
+from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.log.console import Console
+from orchestrator.node.log.relay import OutputRelay
+from orchestrator.node.rank.command import write_command
+from orchestrator.node.rank.monitor import Place, ProcessMonitor
+from orchestrator.node.rank.sampling import Sampler
+from orchestrator.node.rank.stopping import Stop
+from orchestrator.node.rank.torchrun import Torchrun, place_script
+from orchestrator.node.rank.unwatched import NO_PYTHON
+from orchestrator.node.rank.worker import Worker
+from orchestrator.node.system.clock import Clock
+from orchestrator.node.system.processes import Children, ancestors, is_running, send_signal
+
+
+class Attempt:
+    """Starts the `train` command, hears its parents and probes, and samples its ranks."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        children: Children,
+        console: Console,
+        clock: Clock,
+        torchrun: Torchrun,
+        on_ending: Callable[[], None],
+        number: int,
+        is_test: bool,
+    ) -> None:
+        self.number = number
+        self.inspect = self.stepping = False
+        self.folder = Path(tempfile.mkdtemp(prefix="attempt-", dir=setting.scratch))
+        self._setting = setting
+        self._console = console
+        self._clock = clock
+        self._torchrun = torchrun
+        self._on_ending = on_ending
+        self._is_test = is_test
+        self._bugs = Bugs(console, setting.topology.host)
+        self._failed_start: JobFailure | None = None
+        self._stops: dict[Worker, Stop] | None = None  # once it is being ended
+        self._server: asyncio.AbstractServer | None = None
+        self._pipes: dict[int, list[int]] = {}
+        self._relays: list[OutputRelay] = []
+        self._links: set[asyncio.StreamWriter] = set()
+        count = setting.procs if is_test else setting.workers
+        first, expects_launcher = setting.topology.node_rank * count, setting.plan.launcher == "script"
+        self._workers = [Worker(first + local, expects_launcher, self._new_monitor) for local in range(count)]
+        self._started = {worker: asyncio.Event() for worker in self._workers}
+        self._sampler = Sampler(self._workers, setting, children, console, self.folder)
+
+    def states(self) -> list[RankState]:
+        return [state for worker in self._workers for state in worker.states()]
+
+    @property
+    def running(self) -> bool:
+        if self._stops is not None:
+            return not all(stop.is_over for stop in self._stops.values())
+        return any(worker.is_alive(process) for worker in self._workers for process in worker.watched()) or any(
+            worker.command and worker.is_alive(worker.command) for worker in self._workers
+        )
+
+    async def start(self, command: TrainCommand, environment: dict[str, str], port: int, ports: list[int]) -> None:
+        """`ports` are for the script's own launcher, if it is to have one."""
+        self._sampler.store_port = port
+        write_command(command, self._setting, self.folder, environment, port, ports)
+        for local_rank in range(len(self._workers)):
+            fifos = [self.folder / f"{name}-{local_rank}" for name in ("stdout", "stderr")]
+            for fifo in fifos:
+                os.mkfifo(fifo)
+            self._pipes[local_rank] = _open_all(fifos)
+        self._server = await asyncio.start_unix_server(self._listen, self.folder / "agent", limit=wire.MESSAGE_LIMIT)
+        parent = [sys.executable, "-I", "-S", str(place_script("parent.py", self.folder))]
+        self._torchrun.start_ranks(parent, environment, port, len(self._workers))
+
+    async def sample(self, own_processes: Collection[int], peers: Collection[str]) -> None:
+        """About once a second."""
+        if self._failed_start:
+            raise self._failed_start
+        await self._check_torchrun()
+        await self._sampler.sample(self.inspect, {*own_processes, self._torchrun.child.process.pid}, peers)
+
+    def terminate(self) -> None:
+        if self._stops is None:
+            self._stops = {worker: Stop(worker, self.folder) for worker in self._workers if worker.command}
+
+    async def close(self, stacks_to: Path) -> None:
+        """Once its processes are gone."""
+        if self._server:
+            self._server.close()
+        self._torchrun.close()
+        for link in list(self._links):
+            link.transport.abort()
+        for pipe in (pipe for _ in range(len(self._pipes)) for pipe in self._pipes.popitem()[1]):
+            os.close(pipe)
+        for relay in (self._torchrun.relay, *self._relays):
+            await asyncio.to_thread(relay.finish)
+        self._sampler.save_stacks(stacks_to)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _new_monitor(self, pid: int) -> ProcessMonitor:
+        host, stacks = self._setting.topology.host, self.folder / f"stacks-{pid}"
+        return ProcessMonitor(pid, host, self._setting.folder, stacks, self._clock, self._console.redact)
+
+    async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._links.add(writer)
+        hello = await _read(reader) or {}
+        try:
+            if _is_hello(hello, "parent", "local_rank", self._pipes):
+                await self._hear_parent(hello, reader)
+                return  # its connection stays open, or it would leave
+            if _is_hello(hello, "probe", "worker", range(len(self._workers))):
+                await self._hear_probe(hello, reader, writer)
+        except Exception as error:
+            if hello["role"] == "parent" or hello.get("fifos"):  # nobody would read the rank's output
+                self._failed_start = JobFailure(self._bugs.verdict("start a rank", error))
+            else:
+                self._bugs.show("watch a process", error)
+        self._links.discard(writer)
+        writer.transport.abort()
+
+    async def _hear_parent(self, hello: dict[str, int], reader: asyncio.StreamReader) -> None:
+        worker, pid = self._workers[hello["local_rank"]], hello["pid"]
+        command = worker.command = worker.monitor(pid)
+        worker.parent_pid = hello["parent"]
+        command.relay = self._relay(worker.rank, self._pipes.pop(hello["local_rank"]))
+        world_size = len(self._setting.topology.hosts) * len(self._workers)
+        self._announce(
+            pid, worker.rank, hello["local_rank"], world_size if self._setting.plan.launcher != "script" else 0
+        )
+        self._started[worker].set()
+        if self._stops is not None:
+            self._stops[worker] = Stop(worker, self.folder)
+        if message := await _read(reader):
+            exit_code = message["exit_code"]
+        else:  # the parent was killed, and with it our only way to learn how the rank ends
+            send_signal(pid, signal.SIGKILL)
+            exit_code = -signal.SIGKILL
+        try:
+            await self._explain_exit(worker, command, exit_code)
+        except Exception as error:  # without the exit, the job would wait for ever
+            self._bugs.show("explain a rank's exit", error)
+            command.note_unexplained_exit(exit_code)
+        with self._bugs.shown("tell of a rank's exit"):
+            self._note_change(worker)
+
+    async def _explain_exit(self, worker: Worker, command: ProcessMonitor, exit_code: int) -> None:
+        await self._wait_for_last_words(worker)
+        command.lose_probe()
+        if exit_code and not command.state.finished:
+            await worker.find_culprits(exit_code)
+        if not exit_code and self._stops is None and (failed := worker.overlooked_failure()):
+            self._console.warn(overlooked_failure(failed))
+        if not worker.had_probe:
+            worker.unwatched = worker.unwatched or NO_PYTHON
+        await command.note_exit(exit_code)
+
+    async def _wait_for_last_words(self, worker: Worker) -> None:
+        """A quick rank's probe may not even have been accepted yet.
+
+        It counts turns of the loop, as one timer could fire before a busy agent has read anything.
+        """
+        for _ in range(20):
+            if worker.had_probe and not any(each.probe and each.ending is None for each in worker.processes.values()):
+                return
+            await asyncio.sleep(0.01)
+
+    async def _hear_probe(
+        self, hello: dict[str, Any], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        worker = self._workers[hello["worker"]]
+        await self._started[worker].wait()  # under load, a probe can be quicker than its parent
+        process = worker.monitor(hello["pid"])
+        process.gain_probe(writer)
+        process.ancestors = [hello["parent"], *ancestors(hello["parent"])]
+        process.is_launched, process.place = hello["launched"], Place(**hello["place"])
+        process.launcher = launcher_of([word for word in hello["words"] if not word.startswith(str(self.folder))])
+        worker.note_process(process)
+        if hello["fifos"]:
+            process.relay = self._relay(worker.number_of(process), _open_all(hello["fifos"]))
+        if process.is_launched and process in worker.living_ranks():
+            self._announce(process.pid, worker.number_of(process), process.place.local_rank, process.place.world_size)
+        self._note_change(worker, is_ending=False)
+        try:
+            while message := await _read(reader):
+                if process.probe is writer:  # after an exec, there is a newer one
+                    with self._bugs.shown("watch a process"):
+                        await self._hear_message(worker, process, message)
+        finally:
+            if is_current := process.probe is writer:
+                process.lose_probe()
+        if is_current:
+            with self._bugs.shown("watch a process"):
+                await self._note_hang_up(worker, process)
+
+    async def _hear_message(self, worker: Worker, process: ProcessMonitor, message: dict[str, Any]) -> None:
+        process.hear_probe(message)
+        if not self.stepping and not self._is_test and message.get("status", {}).get("completed"):
+            self.stepping = True
+            self._console.event("stepping")
+        if "joining" in message:
+            was_known = process in worker.living_ranks() or (
+                process is worker.command and self._setting.plan.launcher != "script"
+            )
+            worker.note_process(process)
+            world_size = process.place.world_size if self._setting.plan.launcher == "script" else 0
+            if not was_known and process in worker.living_ranks():
+                self._announce(process.pid, worker.number_of(process), process.place.local_rank, world_size)
+        if "reaped" in message and await worker.note_reaped(message["reaped"], message["exit_code"]):
+            self._note_change(worker)
+        if "ended" in message:
+            if message["final"] and "stack" in message:
+                await worker.find_culprits(message.get("exit", 1))
+                await process.explain(message.get("exit", 1))
+            self._note_change(worker)
+
+    async def _note_hang_up(self, worker: Worker, process: ProcessMonitor) -> None:
+        """The connection also closes in an exec, and when a script closes all its files."""
+        pause = 0.005
+        while not process.probe and is_running(process.pid) and self.folder.exists():
+            await asyncio.sleep(pause := min(2 * pause, 0.5))
+        if not process.probe:
+            worker.note_end(process)
+            if process not in self._sampler.dumped:
+                process.stacks.unlink(missing_ok=True)
+            self._note_change(worker)
+
+    def _note_change(self, worker: Worker, is_ending: bool = True) -> None:
+        if self._stops and worker in self._stops:
+            self._stops[worker].go_on()
+        if is_ending:
+            self._on_ending()
+
+    def _relay(self, rank: int, pipes: list[int]) -> OutputRelay:
+        self._relays.append(OutputRelay(self._console, "transport" if self._is_test else rank_source(rank), pipes))
+        return self._relays[-1]
+
+    def _announce(self, pid: int, rank: int, local_rank: int, world_size: int) -> None:
+        """With no `world_size`, only in an event."""
+        if not self._is_test:
+            if world_size:
+                text = f"started: rank {rank} of {world_size} on {self._setting.topology.host}, local rank {local_rank}"
+                self._console.announce(rank_source(rank), text)
+            self._console.event("rank", rank=rank, local_rank=local_rank, pid=pid)
+
+    async def _check_torchrun(self) -> None:
+        """Once all ranks run, its end is no reason to end them."""
+        exited = self._torchrun.child.exited
+        if exited.done() and not all(worker.command for worker in self._workers):
+            tail = await asyncio.to_thread(self._torchrun.relay.tail)
+            cause, error = recognise(tail) or ("launch-failed", last_error(tail))
+            raise failure(cause, self._setting.topology.host, f"torchrun {how_it_ended(exited.result())}: {error}")
+
+
+async def _read(reader: asyncio.StreamReader) -> dict[str, Any] | None:
+    """None once the connection has ended."""
+    try:
+        return await wire.receive(reader)
+    except wire.BROKEN:
+        return None
+
+
+def _is_hello(hello: dict[str, Any], role: str, field: str, expected: Collection[int]) -> bool:
+    """Any process of the job can reach the socket. `field` is the one that has the worker's number."""
+    has_numbers = all(isinstance(hello.get(name), int) for name in (field, "pid", "parent"))
+    return hello.get("role") == role and has_numbers and hello[field] in expected
+
+
+def _open_all(fifos: Sequence[Path | str]) -> list[int]:
+    return [os.open(fifo, os.O_RDONLY | os.O_NONBLOCK) for fifo in fifos]

@@ -1,0 +1,39 @@
+"""Finds the programs that a job runs, and the torch that they would import."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import shutil
+from pathlib import Path
+
+from orchestrator.node.failure import failure
+
+# The carriage return ends up in the name of the interpreter, or in an option of a shell. Other programs may bear it.
+_CRLF_SHEBANG = re.compile(rb"#![ \t]*(?:\S+|\S*/env[ \t]+[^-\s].*|\S*/(?:ba|da|k|z)?sh[ \t].*)\r\n")
+
+
+def find_program(name: str, folder: Path, environment: dict[str, str]) -> str | None:
+    """On the path, or else in the job's folder."""
+    on_path = None if os.sep in name else shutil.which(name, path=environment.get("PATH"))
+    return on_path or (str(folder / name) if (folder / name).is_file() else None)
+
+
+def check_shebang(program: str, name: str, host: str) -> None:
+    """Raises JobFailure for a script that cannot start, as what the system would say of it is misleading."""
+    with contextlib.suppress(OSError), open(program, "rb") as file:
+        if _CRLF_SHEBANG.fullmatch(file.readline(256)):
+            raise failure("launch-failed", host, f"{name} cannot start, as its #! line has Windows line endings")
+
+
+def torch_version() -> str:
+    """Without importing it. Empty where there is none."""
+    importlib.invalidate_caches()
+    spec = importlib.util.find_spec("torch")
+    if not spec or not spec.origin:
+        return ""
+    try:
+        lines = Path(spec.origin).with_name("version.py").read_text().splitlines()
+    except OSError:
+        lines = []
+    return next((line.partition("=")[2].strip(" '\"") for line in lines if line.startswith("__version__")), "unknown")

@@ -1,0 +1,97 @@
+"""From what a scan found to the verdict and its words."""
+
+import re
+from itertools import islice
+
+from orchestrator.contract.names import name_ranks, name_some
+from orchestrator.contract.verdict import Verdict, shorten
+from orchestrator.diagnosis.causes import CAUSES, advice_for
+from orchestrator.diagnosis.matching import was_survived
+from orchestrator.diagnosis.signatures import Weight
+from orchestrator.postmortem.culprits import find_culprits, victims
+from orchestrator.postmortem.findings import Finding
+from orchestrator.postmortem.first_cause import first_cause
+from orchestrator.postmortem.scan import Scan
+
+_NOT_IN_THE_CODE = ("unknown", "quota", "capacity")
+_SOUNDS_BAD = re.compile(r"(?i)\b(?:error|fatal|failed|aborting)\b(?![ _]?(?:rate|[:=] ?\d))")
+_MOST_QUOTES = 4
+
+
+def decide(scan: Scan) -> Verdict:
+    if scan.own.verdict:
+        return scan.own.verdict
+    if scan.own.ended("completed"):
+        return _healthy(scan, "The job completed.")
+    if scan.own.stall:
+        return scan.own.stall
+    if scan.own.ended("stopped"):
+        return _healthy(scan, "The job was stopped, and had not failed.")
+    if best := first_cause(scan):
+        return _verdict(scan, best)
+    if scan.own.restarted:
+        return scan.own.restarted
+    if not scan.position:
+        return Verdict("unknown", "The logs are empty.", advice=CAUSES["unknown"].advice)
+    last = scan.last_record
+    is_known = scan.last_finding_at == scan.position or was_survived(last, len(last), Weight.EXCEPTION)
+    ends_badly = _SOUNDS_BAD.search(last) and not is_known
+    if scan.finished_at is None and (scan.cut_off_in_traceback or ends_badly):
+        summary = "The logs end in an error whose cause they do not give."
+        return Verdict("unknown", summary, evidence=[shorten(last, 400)], advice=CAUSES["unknown"].advice)
+    unfinished = " The logs do not show the job's end, so a silent hang is not ruled out."
+    return _healthy(scan, CAUSES["none"].meaning + (unfinished if scan.finished_at is None else ""))
+
+
+def _verdict(scan: Scan, best: Finding) -> Verdict:
+    alike = [best, *(finding for finding in scan.findings if finding is not best and _same_fault(finding, best))]
+    is_mismatch = best.cause == "collective-timeout" and scan.collectives.disagree()
+    cause = CAUSES["collective-mismatch" if is_mismatch else best.cause]
+    ranks, nodes = find_culprits(scan, cause.name, alike)
+    quotes = scan.collectives.quotes.values() if is_mismatch else (_quote(scan, finding) for finding in alike)
+    evidence = list(dict.fromkeys(islice(quotes, _MOST_QUOTES)))
+    if not CAUSES[best.cause].echo and (others := set(victims(scan)) - set(ranks)):
+        evidence.append(f"The errors of {name_ranks(others)} are echoes of this.")
+    who = " on ".join(filter(None, [name_ranks(ranks) if ranks else "", name_some(nodes)]))
+    summary = ": ".join(filter(None, [who, _what_happened(scan, cause.name, best)]))
+    return Verdict(cause.name, summary, ranks, nodes, evidence, advice_for(cause.name, best.quote))
+
+
+def _same_fault(finding: Finding, best: Finding) -> bool:
+    alike = (finding.cause, finding.survived) == (best.cause, best.survived)
+    exceptions = {one.raised.name for one in (finding, best) if one.raised and one.cause == "user-exception"}
+    # A broken GPU makes its neighbours' kernels fail too.
+    least = best.weight if best.cause == "gpu-fault" else min(best.weight, Weight.LIKELY)
+    return alike and finding.weight >= least and len(exceptions) < 2
+
+
+def _what_happened(scan: Scan, cause: str, best: Finding) -> str:
+    where = best.raised.where if best.raised and cause not in _NOT_IN_THE_CODE else None
+    if cause == "user-exception" and best.raised:
+        error = shorten(best.quote[max(0, best.quote.find(best.raised.name)) :], 200)
+        return f"{error} at {where}" if where else error
+    sentences = [CAUSES[cause].meaning]
+    if where:
+        sentences.append(f"It was raised at {where}.")
+    if cause in ("collective-timeout", "collective-mismatch") and scan.collectives.calls:
+        sentences.append(f"Who was where: {scan.collectives.who_was_where()}.")
+        if {call.sequence for call in scan.collectives.quotes} == {"1"}:
+            sentences.append("It was the first collective, so suspect the transport.")
+    if cause == "native-crash" and scan.finished_at is not None and scan.finished_at < best.position:
+        sentences.append("Training had already finished, so the model is probably whole.")
+    return " ".join(sentences)
+
+
+def _quote(scan: Scan, finding: Finding) -> str:
+    rank = scan.launchers.global_rank(finding.origin)
+    return finding.quote if rank is None else f"rank {rank}: {finding.quote}"
+
+
+def _healthy(scan: Scan, summary: str) -> Verdict:
+    told = [f"Warning: [{warning.cause}] {warning.summary}" for warning in scan.own.warnings.values()]
+    if restarted := scan.own.restarted:
+        told.append(f"Restarted after: [{restarted.cause}] {restarted.summary}")
+    survived = [finding for finding in scan.findings if finding.survived and finding.weight >= Weight.ENDING]
+    return Verdict(
+        "none", summary, evidence=told or [f"Survived: {_quote(scan, one)}" for one in survived[:_MOST_QUOTES]]
+    )

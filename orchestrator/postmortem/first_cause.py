@@ -1,0 +1,100 @@
+"""Which finding is the first cause. The heaviest goes first, and of equals the earliest; a few rules then mend that."""
+
+from orchestrator.diagnosis.causes import CAUSES
+from orchestrator.diagnosis.signatures import Weight
+from orchestrator.postmortem.findings import Finding
+from orchestrator.postmortem.scan import Scan
+
+# A cause, and the more exact ones that bring it about. Any finding of one of those takes its place.
+_EXPLAINED_BY = {
+    "disk-full": ("shm-exhausted",),
+    "missing-module": ("driver-mismatch",),
+    "invalid-device": ("driver-mismatch", "gpu-fault"),
+    "p2p-failure": ("cuda-oom",),
+    "driver-mismatch": ("gpu-fault",),
+}
+# The same for hints, which explain only what has no cause of its own.
+_HINTED_BY = {
+    "rendezvous-timeout": ("host-unresolved",),
+    "peer-lost": ("wrong-interface",),
+    "invalid-device": ("driver-mismatch", "gpu-fault"),
+    "external-signal": ("capacity",),
+    "unknown": tuple(name for name in CAUSES if name not in ("missing-module", "user-exception", "unknown")),
+}
+# These also come about when another rank has failed, so an earlier error goes before them.
+_FALLOUT = ("native-crash", "port-in-use", "collective-mismatch", "efa-failure", "wrong-interface")
+_AFTER_A_FAILED_IMPORT = ("missing-module", "rendezvous-timeout", "external-signal")
+_WAITS = ("rendezvous-timeout", "host-unresolved", "capacity")
+
+
+def first_cause(scan: Scan) -> Finding | None:
+    findings = [finding for finding in scan.findings if not _is_farewell(scan, finding)]
+    standing = [finding for finding in findings if not finding.survived]
+    ending = next((finding for finding in standing if finding.weight == Weight.ENDING), None)
+    standing = [finding for finding in standing if not _is_aftermath(finding, ending)]
+    standing = _without_optional_imports(standing)
+    best = max(standing, key=lambda finding: finding.weight, default=None)
+    if best is None or best.weight == Weight.HINT:
+        return _endless_wait(scan, standing)
+    if best.weight < Weight.ENDING:  # what seemed to be training going on may have been a buffer, flushed at exit
+        traced = [one for one in findings if one.raised and one.raised.file and one.weight >= Weight.EXCEPTION]
+        best = traced[-1] if traced else best
+    best = next((finding for finding in standing if _led_to(finding, best)), best)
+    hints = [finding for finding in standing if finding.cause in _HINTED_BY.get(best.cause, ())]
+    return hints[-1] if hints else best
+
+
+def _led_to(finding: Finding, best: Finding) -> bool:
+    is_earlier, same_launcher = finding.position < best.position, finding.origin.launcher == best.origin.launcher
+    if best.cause in _FALLOUT:
+        return is_earlier and finding.weight >= Weight.EXCEPTION and finding.cause not in _FALLOUT
+    if best.cause == "external-signal":  # a scheduler signals the other nodes' launchers when one has failed
+        return is_earlier and same_launcher and finding.weight == Weight.ECHO and best.origin.local_rank is None
+    if CAUSES[best.cause].echo:  # a process died on a node whose log came later
+        return not same_launcher and finding.weight == Weight.ENDING and finding.cause in ("host-oom", "native-crash")
+    return finding.weight >= Weight.LIKELY and finding.cause in _EXPLAINED_BY.get(best.cause, ())
+
+
+def _is_farewell(scan: Scan, finding: Finding) -> bool:
+    """When a job has finished, the ranks that leave last warn that the others have gone."""
+    finished = scan.finished_at is not None and scan.finished_at < finding.position
+    return finished and finding.weight == Weight.ECHO and not finding.raised
+
+
+def _is_aftermath(finding: Finding, ending: Finding | None) -> bool:
+    """After a timeout or a signal, libraries raise and crash as they are torn down."""
+    if not ending or finding.position <= ending.position or finding.origin.launcher != ending.origin.launcher:
+        return False
+    if finding.cause == "user-exception":
+        same_rank = finding.origin.rank is not None and finding.origin.rank == ending.origin.rank
+        return same_rank or not (finding.raised and finding.raised.where)
+    if finding.cause == "shape-mismatch":  # DDP's check reads zeros from a collective that was aborted
+        return ending.cause == "collective-timeout" and "inconsistent 0 params" in finding.quote
+    return finding.cause == "native-crash" and ending.cause != "native-crash"
+
+
+def _without_optional_imports(standing: list[Finding]) -> list[Finding]:
+    """Libraries print the imports that they can do without. One that ended the job has a traceback, or no sequel."""
+    sequels = (
+        finding.position
+        for finding in standing
+        if finding.weight >= Weight.ENDING and finding.cause not in _AFTER_A_FAILED_IMPORT
+    )
+    last = max(sequels, default=0)
+    return [
+        finding
+        for finding in standing
+        if finding.cause != "missing-module" or finding.position > last or _is_uncaught(finding)
+    ]
+
+
+def _is_uncaught(finding: Finding) -> bool:
+    """The exception has a traceback, or opens a line or a quoted failure reason."""
+    return bool(finding.raised and (finding.raised.file or f'"{finding.raised.name}' in f'"{finding.quote}'))
+
+
+def _endless_wait(scan: Scan, standing: list[Finding]) -> Finding | None:
+    """A log that ends with the same notice again and again."""
+    waits = [finding for finding in standing if finding.cause in _WAITS]
+    repeats = sum(3 if finding.cause == "capacity" else finding.count for finding in waits)
+    return waits[-1] if repeats >= 3 and scan.position - scan.last_finding_at < 2 else None

@@ -1,0 +1,204 @@
+"""What launchers say of their processes: which ones exited and how, and which global rank each local one is."""
+
+import json
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from orchestrator.diagnosis.signatures import Weight
+from orchestrator.postmortem.records import Origin
+
+CUES = """
+    exitcode | exit code | exit status | exited with | return code | local_rank: | host : | with signal | on signal
+    terminated with | killed | died with | comm * rank * nranks * cudadev | world info dict | node_rank
+    srun: error | root cause
+"""
+
+_MOST = 20_000  # of each kind of fact
+_SIGNALS = {"HUP": 1, "INT": 2, "ILL": 4, "ABRT": 6, "BUS": 7, "FPE": 8, "KILL": 9, "SEGV": 11, "TERM": 15}
+_SLURM_SIGNALS = {"Killed": 9, "Out Of Memory": 9, "Segmentation fault": 11, "Aborted": 6, "Bus error": 7}
+_CAUSE_OF_SIGNAL = {
+    **dict.fromkeys((4, 8, 11), ("native-crash", Weight.ENDING)),
+    **dict.fromkeys((1, 2, 15), ("external-signal", Weight.VAGUE)),
+    6: ("native-crash", Weight.VAGUE),  # NCCL's watchdog aborts too
+    7: ("shm-exhausted", Weight.ENDING),
+    9: ("host-oom", Weight.ENDING),
+}
+_FACT = re.compile(
+    r"(?P<root>Root Cause \(first)"
+    r"|\bhost {1,8}: (?P<host>[\w.-]{1,128})"
+    r"|\brank {0,8}: (?P<rank>\d{1,6}) \(local_rank: (?P<summary_local>\d{1,4})\)"
+    r"|exitcode {0,4}: (?P<summary_code>-?\d{1,3}) \(pid: (?P<summary_pid>\d{1,8})\)"
+    r"|failed \(exitcode: (?P<first_code>-?\d{1,3})\) local_rank: (?P<first_local>\d{1,4})"
+    r"|(?:Sending process|Killing subprocess) (?P<ended_pid>\d{1,8})"
+    r"|[Pp]rocess (?P<spawned>\d{1,2}) terminated with (?:signal SIG(?P<spawned_signal>[A-Z]{3,4})|the f|exit code)"
+    r"|process rank (?P<mpi_rank>\d{1,6}) with PID \d+ on node (?P<mpi_node>\S{1,128}) exited on signal (?P<mpi>\d\d?)"
+    rf"|srun: error: (?P<slurm_node>\S{{1,128}}): task \d{{1,6}}: (?P<slurm>{'|'.join(_SLURM_SIGNALS)})"
+    r"|(?:[Ee]xit[ _]?[Cc]ode|exit status|(?:exited|terminated) with (?:code|status)|exits with return code)[ :=]{1,3}"
+    r"(?P<code>-?\d{1,3})\b"
+    r"|(?:died with <Signals\.|with signal )SIG(?P<signal>[A-Z]{3,4})"
+    r"|(?P<killed>(?:^|\]) {0,8}Killed$|: line \d{1,6}: {1,8}\d{1,8} Killed\b)"
+    r"|Rank (?P<crashed>\d{1,6}) crashed with exit code (?P<crash_code>-?\d{1,3})"
+    r"|(?P<terminated>^Terminated$)"
+    r"|comm 0x\w{1,16} rank (?P<nccl_rank>\d{1,6}) nranks (?P<nccl_size>\d{1,6})"
+    r"|WORLD INFO DICT: (?P<world>\{[^{}]{1,4000}\})"
+    r"|node[_-]rank[ =](?P<node_rank>\d{1,4})\b"
+)
+
+
+class Exit(NamedTuple):
+    origin: Origin
+    code: int  # below zero for a signal
+    first: bool = False  # the first that its launcher saw
+    position: int = 0
+
+    @property
+    def cause(self) -> tuple[str, Weight]:
+        if self.first and self.code in (-1, -2, -15):  # its launcher did not send it
+            return "external-signal", Weight.ENDING
+        signal = self.code - 128 if self.code > 128 else -self.code
+        return _CAUSE_OF_SIGNAL.get(signal, ("unknown", Weight.FAILED))
+
+
+@dataclass
+class _Launcher:
+    node: str | None = None
+    node_rank: int | None = None
+    exits: list[Exit] = field(default_factory=list)
+    ended_pids: set[int] = field(default_factory=set)  # those that it ended itself, after another had failed
+    offsets: set[int] = field(default_factory=set)  # global rank less local rank
+    highest_rank: int | None = None
+    entry: Origin | None = None  # of torchrun's summary, which takes several lines
+    in_root_cause: bool = False
+
+
+class Launchers:
+    def __init__(self) -> None:
+        self._launchers: dict[tuple[str, str], _Launcher] = defaultdict(_Launcher)
+        self._ranks_of_node: dict[str, list[int]] = {}
+        self._offset_of_node: dict[str, int] = {}
+        self._rank_of_pid: dict[tuple[str, int], tuple[int, int]] = {}  # the group's size, and the rank in it
+
+    def read(self, origin: Origin, text: str, position: int) -> list[Exit]:
+        """Notes what a record says. Returns the failures that it reports."""
+        launcher = self._launchers[origin.launcher]
+        if origin.rank is not None:
+            launcher.highest_rank = max(origin.rank, launcher.highest_rank or 0)
+        noted = [self._note(launcher, origin, fact) for fact in _FACT.finditer(text)]
+        exits = [ended._replace(position=position) for ended in noted if ended and ended.code]
+        launcher.exits += exits[: _MOST - len(launcher.exits)]
+        return exits
+
+    def global_rank(self, origin: Origin) -> int | None:
+        if origin.rank is not None:
+            return origin.rank
+        launcher = self._launchers[origin.launcher]
+        if known := self._rank_of_pid.get((_short(origin.node), origin.pid or 0)):
+            return known[1]
+        if origin.local_rank is None:
+            return None if launcher.ended_pids or launcher.offsets or launcher.exits else origin.task
+        offset = self._offset(launcher, origin, origin.local_rank)
+        return None if offset is None else offset + origin.local_rank
+
+    def node(self, origin: Origin) -> str | None:
+        launcher = self._launchers[origin.launcher]
+        return origin.node or (launcher.node if len(launcher.offsets) == 1 else None)
+
+    def exits(self, origin: Origin) -> list[Exit]:
+        """Those of the launcher that printed this record, else those of the only launcher that has any."""
+        if own := self._launchers[origin.launcher].exits:
+            return own
+        others = [launcher.exits for launcher in self._launchers.values() if launcher.exits]
+        return others[0] if len(others) == 1 and not origin.node else []
+
+    def ranks_on(self, node: str | None) -> list[int]:
+        return self._ranks_of_node.get(_short(node), [])
+
+    def world_size(self) -> int | None:
+        return max((size for size, _ in self._rank_of_pid.values()), default=None)
+
+    def _offset(self, launcher: _Launcher, origin: Origin, local_rank: int) -> int | None:
+        if (offset := self._offset_of_node.get(_short(origin.node))) is not None:
+            return offset
+        if len(launcher.offsets) == 1 and not (origin.node and launcher.node):
+            return min(launcher.offsets)
+        per_node = max(len(launcher.ended_pids), local_rank) + 1
+        node_rank = launcher.node_rank
+        if node_rank is None and (host := re.fullmatch(r"algo-(\d+)", origin.node or "")):
+            node_rank = int(host[1]) - 1
+        if node_rank:
+            return node_rank * per_node if launcher.ended_pids else None
+        if launcher.ended_pids and launcher.highest_rank is not None:
+            return launcher.highest_rank // per_node * per_node
+        return None if launcher.offsets else 0
+
+    def _note(self, launcher: _Launcher, origin: Origin, fact: re.Match[str]) -> Exit | None:
+        if fact["root"] or fact["host"] or fact["rank"] or fact["summary_code"]:
+            return self._note_summary(launcher, origin, fact)
+        if fact["ended_pid"] and len(launcher.ended_pids) < _MOST:
+            launcher.ended_pids.add(int(fact["ended_pid"]))
+        elif fact["nccl_rank"] and origin.pid and len(self._rank_of_pid) < _MOST:
+            key, seen = (_short(origin.node), origin.pid), (int(fact["nccl_size"]), int(fact["nccl_rank"]))
+            self._rank_of_pid[key] = max(self._rank_of_pid.get(key, seen), seen, key=lambda group: group[0])
+        elif fact["world"]:
+            self._note_world(fact["world"])
+        elif fact["node_rank"]:
+            launcher.node_rank = int(fact["node_rank"])
+        return _exit_in(origin, fact)
+
+    def _note_summary(self, launcher: _Launcher, origin: Origin, fact: re.Match[str]) -> Exit | None:
+        entry = launcher.entry or origin
+        if fact["root"]:
+            launcher.in_root_cause = True
+        elif fact["host"]:
+            launcher.entry = origin._replace(node=origin.node or fact["host"])
+        elif fact["rank"]:
+            rank, local_rank = int(fact["rank"]), int(fact["summary_local"])
+            launcher.entry, launcher.node = entry._replace(rank=rank, local_rank=local_rank), entry.node
+            launcher.offsets.add(rank - local_rank)
+            if entry.node:
+                self._offset_of_node[_short(entry.node)] = rank - local_rank
+        else:
+            first, launcher.entry, launcher.in_root_cause = launcher.in_root_cause, None, False
+            code = int(fact["summary_code"])
+            if code not in (-9, -15) or int(fact["summary_pid"]) not in launcher.ended_pids:
+                return Exit(entry, code, first)
+        return None
+
+    def _note_world(self, text: str) -> None:
+        """DeepSpeed's table of hosts and their GPUs."""
+        try:
+            sizes = {_short(node): len(gpus) for node, gpus in json.loads(text.replace("'", '"')).items()}
+        except (ValueError, TypeError, RecursionError):
+            return
+        self._ranks_of_node, offset = {}, 0
+        for node, size in sizes.items():
+            self._offset_of_node[node], self._ranks_of_node[node] = offset, list(range(offset, offset + size))
+            offset += size
+
+
+def _exit_in(origin: Origin, fact: re.Match[str]) -> Exit | None:
+    if fact["first_code"]:
+        return Exit(origin._replace(local_rank=int(fact["first_local"])), int(fact["first_code"]), first=True)
+    if fact["spawned"]:
+        code = -_SIGNALS.get(fact["spawned_signal"], -1)
+        return Exit(origin._replace(local_rank=int(fact["spawned"])), code, first=True)
+    if fact["mpi"]:
+        return Exit(origin._replace(rank=int(fact["mpi_rank"]), node=fact["mpi_node"]), -int(fact["mpi"]), first=True)
+    if fact["crashed"]:
+        return Exit(origin._replace(rank=int(fact["crashed"])), int(fact["crash_code"]), first=True)
+    if fact["slurm"]:
+        return Exit(origin._replace(node=fact["slurm_node"]), -_SLURM_SIGNALS[fact["slurm"]])
+    if fact["code"]:
+        return Exit(origin, int(fact["code"]))
+    if fact["terminated"]:
+        return Exit(origin, -_SIGNALS["TERM"])
+    if fact["signal"] or fact["killed"]:
+        return Exit(origin, -_SIGNALS.get(fact["signal"] or "KILL", -1))
+    return None
+
+
+def _short(node: str | None) -> str:
+    """NCCL prints a host without its domain, and torchrun with it."""
+    return re.sub(r"\.[a-zA-Z].*", "", node or "")

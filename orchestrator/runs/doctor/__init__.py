@@ -1,5 +1,0 @@
-"""`doctor`: `readiness.py` only reads the account, and `running.py` runs the job of `doctor --job` in it."""
-
-from orchestrator.runs.doctor.readiness import Check, State, examine
-
-__all__ = ["Check", "State", "examine"]

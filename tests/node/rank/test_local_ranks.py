@@ -1,0 +1,28 @@
+"""What the end of an attempt kills, with real processes."""
+
+import subprocess
+import sys
+
+import pytest
+
+# In a process of its own, as the agent reaps and kills all its descendants.
+AGENT = """
+import asyncio
+from orchestrator.node.system.processes import Children
+from orchestrator.node.rank.local_ranks import Crew
+
+async def main():
+    children = Children()
+    rank = children.start(["sleep", "60"])
+    upload = asyncio.create_task(children.capture(["sh", "-c", "sleep 0.3; echo uploaded"], None, is_own=True))
+    survivors = await Crew(None, children, None, None, None).end(everything=False)  # the upload starts meanwhile
+    print(survivors, await rank.exited, await upload)
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_an_upload_that_starts_while_the_ranks_are_killed_is_spared():
+    said = subprocess.run([sys.executable, "-c", AGENT], capture_output=True, text=True, check=True).stdout
+    assert said == "[] -9 (0, 'uploaded\\n')\n"
