@@ -17,14 +17,14 @@ def main() -> None:
     by_hand.add_argument("--ranks", type=int, choices=(2, 4, 6, 8), default=2)
     by_hand.add_argument("--hang-timeout", type=float, default=HANG_TIMEOUT, metavar="SECONDS", help="0 is off")
     by_hand.add_argument("--restarts", type=int, default=0)
-    by_hand.add_argument("--patience", type=float, default=90, metavar="SECONDS", help="then the job is killed")
+    by_hand.add_argument("--time-limit", type=float, default=90, metavar="SECONDS", help="then the job is killed")
     by_hand.add_argument("--old-torch", action="store_true", help="torch 2.2")
     options = parser.parse_args()
 
     if options.run:
         plan = {"hang_timeout": options.hang_timeout or None, "restarts": options.restarts}
         torch = OLD_TORCH if options.old_torch else NEW_TORCH
-        cases = [Case(options.run, None, ranks=options.ranks, torch=torch, patience=options.patience, **plan)]
+        cases = [Case(options.run, None, ranks=options.ranks, torch=torch, time_limit=options.time_limit, **plan)]
     else:
         cases = [case for case in CASES if case.name.startswith(tuple(options.only or [""]))]
     if not cases:

@@ -18,7 +18,7 @@ from benchmarks.launchers import describe_machine, spread
 from orchestrator.contract.layout import Layout
 from orchestrator.contract.plan import Plan
 from orchestrator.diagnosis.evidence import RankState
-from orchestrator.diagnosis.preflight import Facts
+from orchestrator.diagnosis.preflight import NodeFacts
 from orchestrator.diagnosis.stalls import examine
 from orchestrator.node.link import transfer
 from tests.support.ranks import rank, waiting
@@ -72,13 +72,13 @@ class _Stepping:
     """Stands in for a node's ranks, which make steady progress."""
 
     def __init__(self, host: str, number: int) -> None:
-        self.on_news: Callable[[], None] = lambda: None
+        self.on_change: Callable[[], None] = lambda: None
         self._host, self._first = host, number * PROCS
 
     async def carry_out(self, order: Any) -> dict[str, Any]:
         if order.action == "train":
             await asyncio.Event().wait()
-        facts = asdict(Facts(PROCS, PROCS, "2", "code", False, None, {}))
+        facts = asdict(NodeFacts(PROCS, PROCS, "2", "code", False, None, {}))
         return facts if order.action == "set_up" else empty_results()
 
     async def answer(self, verb: str, details: Any) -> dict[str, Any]:
@@ -94,9 +94,9 @@ class _Stepping:
 
 
 def run_agents(nodes: int, numbers: range) -> None:
-    from orchestrator.node.config.node import Setting
+    from orchestrator.node.config.node import NodeConfig
     from orchestrator.node.config.topology import Topology
-    from orchestrator.node.link.wire import Dialler
+    from orchestrator.node.link.wire import Connector
     from orchestrator.node.log.console import Console
     from orchestrator.node.peer import Peer
     from orchestrator.node.system.clock import Clock
@@ -107,11 +107,11 @@ def run_agents(nodes: int, numbers: range) -> None:
         await asyncio.sleep(number / nodes)  # real nodes do not beat in step
         host = f"algo-{number + 1}"
         topology = Topology(host, list(endpoints), "lo", endpoints, {})
-        setting = Setting(
+        config = NodeConfig(
             "scale", Layout(), Plan(["t.py"], procs_per_node=PROCS), topology, {}, {}, Path(), None, Path()
         )
-        dialler = Dialler(topology, endpoints[host][0], setting.run)
-        await Peer(setting, _Stepping(host, number), console, Clock(), dialler).run()
+        connector = Connector(topology, endpoints[host][0], config.run)
+        await Peer(config, _Stepping(host, number), console, Clock(), connector).run()
 
     async def agents() -> None:
         console = Console("scale")

@@ -25,7 +25,7 @@ _AUDIT_PAGES_PER_POLL = 2
 REMEMBERED_MILLISECONDS, REMEMBERED_EVENTS = 600_000, 200_000
 
 
-class Follower:
+class LogTailer:
     """A poll that fails may simply be made again."""
 
     def __init__(self, log: JobLog, clock: Callable[[], float] = time.monotonic) -> None:

@@ -21,7 +21,7 @@ _NO_CHANGES = re.compile("didn't contain changes|No updates are to be performed"
 
 
 @dataclass(frozen=True)
-class Change:
+class ResourceChange:
     action: str  # Add, Modify, Replace or Remove
     resource: str
     kind: str
@@ -29,7 +29,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Proposal:
-    changes: list[Change]  # empty when the stack is up to date
+    changes: list[ResourceChange]  # empty when the stack is up to date
     apply: Callable[[], None]  # returns when the stack is ready
 
 
@@ -73,7 +73,7 @@ def propose(aws: Aws, parameters: Mapping[str, str]) -> Iterator[Proposal]:
 
     with_vpc = values["CreateVpc"] == "true"
     resources = {name: each for name, each in outline["Resources"].items() if with_vpc or "Condition" not in each}
-    yield Proposal([Change("Add", name, each["Type"]) for name, each in resources.items()], create)
+    yield Proposal([ResourceChange("Add", name, each["Type"]) for name, each in resources.items()], create)
 
 
 def _update(aws: Aws, stack_id: str, definition: Mapping[str, Any], token: str) -> Iterator[Proposal]:
@@ -102,7 +102,7 @@ def _update(aws: Aws, stack_id: str, definition: Mapping[str, Any], token: str) 
         reason = described.get("StatusReason", "")
         if described["Status"] != "FAILED":
             changes = [_change(entry["ResourceChange"]) for entry in described.get("Changes", ())]
-            yield Proposal(changes or [Change("Modify", "parameters and outputs", "")], execute)
+            yield Proposal(changes or [ResourceChange("Modify", "parameters and outputs", "")], execute)
         elif _NO_CHANGES.search(reason):
             yield _NOTHING
         else:
@@ -143,6 +143,6 @@ def _polls() -> Iterator[None]:
     raise OrchestratorError(f"the stack {STACK_NAME} is still changing after an hour; see the CloudFormation console")
 
 
-def _change(change: Mapping[str, Any]) -> Change:
+def _change(change: Mapping[str, Any]) -> ResourceChange:
     action = "Replace" if change.get("Replacement") == "True" else change["Action"]
-    return Change(action, change["LogicalResourceId"], change["ResourceType"])
+    return ResourceChange(action, change["LogicalResourceId"], change["ResourceType"])

@@ -16,7 +16,7 @@ _LITTLE_SHM = 128 * _MEGABYTE
 
 
 @dataclass(frozen=True)
-class Facts:
+class NodeFacts:
     gpus: int
     procs: int
     torch: str
@@ -27,7 +27,7 @@ class Facts:
     free_for_code: dict[str, int] = field(default_factory=dict)  # where steps run, and need not write
 
 
-def check_nodes(nodes: Mapping[str, Facts]) -> tuple[Verdict | None, list[Verdict]]:
+def check_nodes(nodes: Mapping[str, NodeFacts]) -> tuple[Verdict | None, list[Verdict]]:
     """What is sure to break the job, and warnings of what only might."""
     free_disk = {host: facts.free_disk for host, facts in nodes.items()}
     failure = (
@@ -73,7 +73,7 @@ def _short_of_disk(nodes: Mapping[str, Mapping[str, int]], least: int, advice: s
     return blame_nodes("disk-full", short, summary, advice=advice)
 
 
-def _short_of_shm(nodes: Mapping[str, Facts]) -> Verdict | None:
+def _short_of_shm(nodes: Mapping[str, NodeFacts]) -> Verdict | None:
     short = {host: facts.free_shm for host, facts in nodes.items() if facts.free_shm is not None}
     short = {host: free for host, free in short.items() if free < _LITTLE_SHM}
     if not short:

@@ -17,7 +17,7 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Progress:
+class CheckpointProgress:
     """What a failed attempt did about checkpoints."""
 
     new_checkpoint: bool  # it committed a later one than it had read, or the first
@@ -36,7 +36,7 @@ class RestartPolicy:
     def is_repeat(self, verdict: Verdict, line: str) -> bool:
         return (verdict.cause, line) == self._last
 
-    def decide(self, verdict: Verdict, line: str, progress: Progress, worked: float) -> Decision:
+    def decide(self, verdict: Verdict, line: str, progress: CheckpointProgress, worked: float) -> Decision:
         """`line` is where in the user's code the attempt failed."""
         new_checkpoint, any_checkpoint = progress.new_checkpoint, progress.any_checkpoint
         self._failures = 1 if new_checkpoint else self._failures + 1

@@ -8,10 +8,10 @@ from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import blame_nodes
 
 QUIET_AFTER = 3.0  # what it last said is now too old to judge by
-LEAST_PATIENCE = 10.0  # TCP needs about this long to recover from a short blip
-MOST_PATIENCE = 1800.0
-JOIN_PATIENCE = 900.0  # downloads end at different times, and names resolve late
-_SHORT_PATIENCE = 5.0
+MIN_HEARTBEAT_TIMEOUT = 10.0  # TCP needs about this long to recover from a short blip
+MAX_HEARTBEAT_TIMEOUT = 1800.0
+JOIN_TIMEOUT = 900.0  # downloads end at different times, and names resolve late
+_SHORT_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,18 @@ class Contact:
     @property
     def is_out_of_reach(self) -> bool:
         """Enough to stop waiting for it once the job is ending anyway."""
-        return self.silent_for >= _SHORT_PATIENCE
+        return self.silent_for >= _SHORT_TIMEOUT
 
     def is_lost(self, hang_timeout: float | None, ranks_work: bool = False) -> bool:
         """While ranks work, only the agents' link may be down."""
         if self.closed:
             return self.is_out_of_reach
-        limit = patience(hang_timeout)
-        return self.silent_for >= (max(limit, MOST_PATIENCE) if ranks_work else limit)
+        limit = heartbeat_timeout(hang_timeout)
+        return self.silent_for >= (max(limit, MAX_HEARTBEAT_TIMEOUT) if ranks_work else limit)
 
 
-def patience(hang_timeout: float | None) -> float:
-    return MOST_PATIENCE if hang_timeout is None else max(hang_timeout, LEAST_PATIENCE)
+def heartbeat_timeout(hang_timeout: float | None) -> float:
+    return MAX_HEARTBEAT_TIMEOUT if hang_timeout is None else max(hang_timeout, MIN_HEARTBEAT_TIMEOUT)
 
 
 def node_lost(

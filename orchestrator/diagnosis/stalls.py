@@ -21,7 +21,7 @@ _DESTROY_ADVICE = (
 
 
 @dataclass(frozen=True)
-class Finding:
+class Stall:
     """What one look at all ranks shows. `idle` means that nothing happens, although no rank waits for another."""
 
     strength: Literal["proof", "suspicion", "work", "idle"]
@@ -40,11 +40,11 @@ class Finding:
         return round(max(self.seconds, self.waited), 1)
 
 
-def examine(ranks: Sequence[RankState]) -> Finding | None:
+def examine(ranks: Sequence[RankState]) -> Stall | None:
     """Takes all of the job's ranks."""
     stalled = [state for state in ranks if state.still_for >= STALLED_AFTER and state.waiting and not state.working]
     if proof := _mismatch(pending_operations(stalled), ranks) or _exited(stalled, ranks):
-        return Finding("proof", proof, max(state.still_for for state in stalled))
+        return Stall("proof", proof, max(state.still_for for state in stalled))
     if not (waiting := _waiters_among(stalled, ranks)):
         return _all_idle(ranks) or _hidden_by_waiters(ranks)
     operations = pending_operations(waiting)
@@ -60,12 +60,12 @@ def examine(ranks: Sequence[RankState]) -> Finding | None:
         verdict = blame(
             "rank-stalled", busy, f"{summary}, while {_waiters(without(waiting, busy))}", fold_stacks(ranks)
         )
-        return Finding("work", verdict, max(state.still_for for state in waiting))
+        return Stall("work", verdict, max(state.still_for for state in waiting))
 
     verdict, is_clear = _suspect(absent, operations, waiting, ranks)
     is_certain = all(state.recorded or state.call in (_JOIN, _DESTROY) for state in waiting)
     on_gpu = any(state.waits_on_gpu for state in waiting) and any(state.completed for state in ranks)
-    return Finding(
+    return Stall(
         "suspicion",
         verdict,
         seconds=min(_idle_seconds(ranks), max(state.still_for for state in waiting)),
@@ -102,7 +102,7 @@ def _waiters_among(stalled: Sequence[RankState], ranks: Sequence[RankState]) -> 
     return [state for state in stalled if state.blocked] or in_collectives
 
 
-def _all_idle(ranks: Sequence[RankState]) -> Finding | None:
+def _all_idle(ranks: Sequence[RankState]) -> Stall | None:
     idle = [state for state in ranks if not state.gone and not state.finished]
     if not idle or any(state.working for state in ranks):
         return None
@@ -110,7 +110,7 @@ def _all_idle(ranks: Sequence[RankState]) -> Finding | None:
     summary = (
         f"{who(idle)} {_verb(idle, 'is', 'are')} idle{at(idle[0])}{_detail(idle[0])}, and no rank is in a collective"
     )
-    return Finding(
+    return Stall(
         "idle",
         blame("rank-stalled", idle, summary, fold_stacks(ranks)),
         _idle_seconds(ranks),
@@ -118,7 +118,7 @@ def _all_idle(ranks: Sequence[RankState]) -> Finding | None:
     )
 
 
-def _hidden_by_waiters(ranks: Sequence[RankState]) -> Finding | None:
+def _hidden_by_waiters(ranks: Sequence[RankState]) -> Stall | None:
     """An absent rank is idle, and only ranks that wait for it show activity, which it may in turn be waiting for."""
     held = [state for state in ranks if state.still_for >= STALLED_AFTER and _is_held(state)]
     absent = _absent(pending_operations(held), held, ranks)
@@ -128,7 +128,7 @@ def _hidden_by_waiters(ranks: Sequence[RankState]) -> Finding | None:
     busy = name_ranks(state.rank for state in held if state.working)
     seconds = min(_idle_seconds(absent), min(state.still_for for state in held))
     why = f"The job is left alone while {busy} shows activity besides waiting."
-    return Finding("work", verdict, seconds, why_not_ended=why)
+    return Stall("work", verdict, seconds, why_not_ended=why)
 
 
 def _idle_seconds(ranks: Sequence[RankState]) -> float:

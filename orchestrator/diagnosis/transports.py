@@ -16,13 +16,13 @@ _NETWORK_ADVICE = (
 
 
 @dataclass(frozen=True)
-class Transport:
+class TransportOption:
     name: str
     cost: str = ""
     variables: dict[str, str] = field(default_factory=dict)
 
 
-_SOCKETS = Transport(
+_SOCKETS = TransportOption(
     "NCCL_NET=Socket NCCL_NET_PLUGIN=none",
     "nodes talk over TCP, at a fraction of EFA's speed",
     {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"},
@@ -30,7 +30,7 @@ _SOCKETS = Transport(
 
 
 @dataclass(frozen=True)
-class Trial:
+class TransportTestResult:
     """How far one rank got in a test."""
 
     stage: str = "start"  # then within (its node), between (a node and the leader), all, and done
@@ -45,33 +45,35 @@ def suspects_transport(verdict: Verdict, ranks: Sequence[RankState]) -> bool:
     return verdict.cause in _CAUSES and in_first_collective
 
 
-def transports(*, efa: bool, allow_gloo: bool) -> list[Transport]:
+def transports(*, efa: bool, allow_gloo: bool) -> list[TransportOption]:
     """In the order to try them."""
     no_p2p = {"NCCL_P2P_DISABLE": "1"}
     no_shm = {**no_p2p, "NCCL_SHM_DISABLE": "1"}
     ladder = [
-        Transport("the default"),
-        Transport("NCCL_P2P_DISABLE=1", "GPUs within a node talk through host memory, which is slower", no_p2p),
-        Transport("NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1", "GPUs within a node talk over the network", no_shm),
+        TransportOption("the default"),
+        TransportOption("NCCL_P2P_DISABLE=1", "GPUs within a node talk through host memory, which is slower", no_p2p),
+        TransportOption("NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1", "GPUs within a node talk over the network", no_shm),
     ]
     if efa:
         sockets = {**no_shm, **_SOCKETS.variables}
         name = " ".join(f"{variable}={value}" for variable, value in sockets.items())
-        ladder += [_SOCKETS, Transport(name, "all GPUs talk over TCP, at a fraction of EFA's speed", sockets)]
+        ladder += [_SOCKETS, TransportOption(name, "all GPUs talk over TCP, at a fraction of EFA's speed", sockets)]
     if allow_gloo:
         cost = "every collective goes through the CPU and TCP, often ten times slower"
-        ladder.append(Transport("Gloo instead of NCCL", cost, {"ORCHESTRATOR_FORCE_GLOO": "1"}))
+        ladder.append(TransportOption("Gloo instead of NCCL", cost, {"ORCHESTRATOR_FORCE_GLOO": "1"}))
     return ladder
 
 
-def left_to_try(ladder: Sequence[Transport], trials: Mapping[str, Sequence[Trial]]) -> list[Transport]:
+def left_to_try(
+    ladder: Sequence[TransportOption], trials: Mapping[str, Sequence[TransportTestResult]]
+) -> list[TransportOption]:
     """After the first of `ladder` has failed. A fault between nodes is no reason to slow the GPUs within each."""
     signs = {sign for its in trials.values() for trial in its for sign in (trial.stage, trial.cause)}
     is_between = "efa-failure" in signs or signs.isdisjoint(("within", "p2p-failure", "shm-exhausted"))
     return sorted(ladder[1:], key=lambda transport: not (is_between and transport == _SOCKETS))
 
 
-def locate_fault(trials: Mapping[str, Sequence[Trial]]) -> Verdict | None:
+def locate_fault(trials: Mapping[str, Sequence[TransportTestResult]]) -> Verdict | None:
     """Takes the hosts in order. Ranks in a later stage only wait for those in an earlier one."""
     hosts = list(trials)
     everyone = [(host, trial) for host, its in trials.items() for trial in its]

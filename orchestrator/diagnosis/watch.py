@@ -13,9 +13,9 @@ from orchestrator.diagnosis import exits
 from orchestrator.diagnosis.efficiency import StragglerSearch, no_process_group
 from orchestrator.diagnosis.evidence import RankState, blame, blame_nodes, who
 from orchestrator.diagnosis.launchers import launch_warnings, with_launcher_conflict
-from orchestrator.diagnosis.silence import MOST_PATIENCE, Contact, patience
+from orchestrator.diagnosis.silence import MAX_HEARTBEAT_TIMEOUT, Contact, heartbeat_timeout
 from orchestrator.diagnosis.sizes import sizes_differed
-from orchestrator.diagnosis.stalls import Finding, examine
+from orchestrator.diagnosis.stalls import Stall, examine
 
 SETTLE = 0.1  # for ranks that fail alike to be named together
 VICTIM_GRACE = 6.0  # for the first error to arrive after its echoes
@@ -32,20 +32,20 @@ EXPECT_A_GROUP_AFTER = 600.0
 
 
 @dataclass
-class Ruling:
+class WatchResult:
     """What to do and to say after one look."""
 
     done: bool = False
     verdict: Verdict | None = None
-    finding: Finding | None = None  # behind a verdict on a stall
-    notice: Finding | None = None
+    finding: Stall | None = None  # behind a verdict on a stall
+    notice: Stall | None = None
     cleared: bool = False
     warnings: list[Verdict] = field(default_factory=list)
     inspect: bool = False  # whether agents should read their ranks' full records and stacks
     look_again: float = 1.0
 
 
-class Watch:
+class HangDetector:
     """Judges one attempt, a look at a time."""
 
     def __init__(
@@ -61,14 +61,14 @@ class Watch:
         self._crashed_at: dict[tuple[str, int], float] = {}
         self._finished_first: set[int] = set()
         self._proof: tuple[Verdict, float] | None = None
-        self._finding: Finding | None = None
+        self._finding: Stall | None = None
         self._noticed: set[tuple[str, str, tuple[int, ...], bool]] = set()
         self._notice_stands = False
         self._report_idle_after = REPORT_IDLE_AFTER
         self._warned: set[str] = set()
         self._stragglers = StragglerSearch()
 
-    def look(self, ranks: Sequence[RankState], contacts: Mapping[str, Contact], now: float) -> Ruling:
+    def look(self, ranks: Sequence[RankState], contacts: Mapping[str, Contact], now: float) -> WatchResult:
         ruling = self._judge(ranks, contacts, now)
         if ruling.verdict:
             ruling.verdict = with_launcher_conflict(ruling.verdict, ranks)
@@ -77,7 +77,7 @@ class Watch:
         self._warned.update(warning.cause for warning in ruling.warnings)
         return ruling
 
-    def _judge(self, ranks: Sequence[RankState], contacts: Mapping[str, Contact], now: float) -> Ruling:
+    def _judge(self, ranks: Sequence[RankState], contacts: Mapping[str, Contact], now: float) -> WatchResult:
         quiet = {host: contact for host, contact in contacts.items() if contact.quiet}
         if crashed := self._note_crashes(ranks, now):
             return self._judge_crashes(crashed, ranks, quiet, now)
@@ -112,78 +112,78 @@ class Watch:
 
     def _judge_crashes(
         self, crashed: list[RankState], ranks: Sequence[RankState], quiet: Mapping[str, Contact], now: float
-    ) -> Ruling:
+    ) -> WatchResult:
         waited = now - self._crashed_at[crashed[0].node, crashed[0].rank]
         if waited < SETTLE:
-            return Ruling(look_again=SETTLE)
+            return WatchResult(look_again=SETTLE)
         if verdict := exits.first_error(crashed):
             if verdict.cause == "collective-mismatch" and "preamble.length" in " ".join(verdict.evidence):
                 if waited < _LAST_RECORDS_WITHIN and not all(state.cause or state.done for state in ranks):
-                    return Ruling(look_again=0.2)
+                    return WatchResult(look_again=0.2)
                 verdict = sizes_differed(verdict, ranks)
-            return Ruling(verdict=verdict)
+            return WatchResult(verdict=verdict)
         if any(contact.closed for contact in quiet.values()):
-            return Ruling(verdict=self._lost(list(quiet)))
+            return WatchResult(verdict=self._lost(list(quiet)))
         if crashed[0].cause == "peer-lost":
             # A rank that is still in its teardown may yet turn out to have closed its group and then raised.
             finished = [state for state in ranks if state.done and not state.cause]
             first = [state for state in finished if state.rank in self._finished_first]
             if verdict := exits.left_early(crashed, first or finished):
-                return Ruling(verdict=verdict)
+                return WatchResult(verdict=verdict)
         if self._finding and self._finding.verdict.ranks and crashed[0].cause != "peer-lost":
             summary = f"{self._finding.verdict.summary}, until torch's own timeout ended the wait"
             was_busy = self._finding.strength == "work" and self._finding.may_end
             advice = _LONGER_TIMEOUT if was_busy else self._finding.verdict.advice
             verdict = replace(self._finding.verdict, summary=summary, advice=advice)
-            return Ruling(verdict=verdict, finding=self._finding)
+            return WatchResult(verdict=verdict, finding=self._finding)
         if waited < VICTIM_GRACE:
-            return Ruling(look_again=0.5)
+            return WatchResult(look_again=0.5)
         if quiet:
-            return Ruling(verdict=self._lost(list(quiet)))
+            return WatchResult(verdict=self._lost(list(quiet)))
         if crashed[0].cause == "collective-timeout":
-            return Ruling(verdict=exits.torch_timed_out(crashed, ranks))
-        return Ruling(verdict=exits.crash_verdict(crashed, crashed))
+            return WatchResult(verdict=exits.torch_timed_out(crashed, ranks))
+        return WatchResult(verdict=exits.crash_verdict(crashed, crashed))
 
-    def _judge_silence(self, heard: Sequence[RankState], quiet: Mapping[str, Contact]) -> Ruling:
+    def _judge_silence(self, heard: Sequence[RankState], quiet: Mapping[str, Contact]) -> WatchResult:
         ranks_work = any(state.working for state in heard)
         seconds = max(contact.silent_for for contact in quiet.values())
         lost = [host for host, contact in quiet.items() if contact.is_lost(self._hang_timeout, ranks_work)]
         if lost:
             closed = [host for host in lost if quiet[host].closed]
             verdict = self._lost(closed or list(quiet))
-            return Ruling(verdict=verdict, finding=Finding("suspicion", verdict, seconds))
-        return self._notify(Finding("suspicion", self._lost(list(quiet)), seconds))
+            return WatchResult(verdict=verdict, finding=Stall("suspicion", verdict, seconds))
+        return self._notify(Stall("suspicion", self._lost(list(quiet)), seconds))
 
-    def _judge_start(self, nodes: Collection[str], now: float) -> Ruling:
+    def _judge_start(self, nodes: Collection[str], now: float) -> WatchResult:
         seconds = now - self._began
         if seconds < EXPECT_RANKS_AFTER:
-            return Ruling()
+            return WatchResult()
         summary = f"{name_some(nodes)}: torchrun has started no rank in {format_duration(seconds)}"
-        finding = Finding("suspicion", blame_nodes("rendezvous-timeout", nodes, summary), seconds)
-        if seconds < EXPECT_RANKS_AFTER + patience(self._hang_timeout):
+        finding = Stall("suspicion", blame_nodes("rendezvous-timeout", nodes, summary), seconds)
+        if seconds < EXPECT_RANKS_AFTER + heartbeat_timeout(self._hang_timeout):
             return self._notify(finding)
-        return Ruling(verdict=finding.verdict, finding=finding)
+        return WatchResult(verdict=finding.verdict, finding=finding)
 
-    def _judge_teardown(self, ranks: Sequence[RankState], now: float) -> Ruling:
+    def _judge_teardown(self, ranks: Sequence[RankState], now: float) -> WatchResult:
         lingering = [state for state in ranks if not state.gone]
         if not lingering:
-            return Ruling(done=True)
+            return WatchResult(done=True)
         self._all_finished_at = min(self._all_finished_at, now)
-        limit, seconds = patience(self._hang_timeout), now - self._all_finished_at
-        if all((state.idle_for or 0) >= limit for state in lingering) or seconds >= max(limit, MOST_PATIENCE):
+        limit, seconds = heartbeat_timeout(self._hang_timeout), now - self._all_finished_at
+        if all((state.idle_for or 0) >= limit for state in lingering) or seconds >= max(limit, MAX_HEARTBEAT_TIMEOUT):
             summary = f"{who(lingering)} hung on the way out, after the script had finished"
-            return Ruling(done=True, warnings=[blame("teardown-crash", lingering, summary)])
+            return WatchResult(done=True, warnings=[blame("teardown-crash", lingering, summary)])
         summary = f"{who(lingering)} finished the script, and the job waits for the exit"
-        return self._notify(_as_reported(Finding("work", blame("rank-stalled", lingering, summary), seconds)))
+        return self._notify(_as_reported(Stall("work", blame("rank-stalled", lingering, summary), seconds)))
 
-    def _judge_stall(self, ranks: Sequence[RankState], now: float) -> Ruling:
+    def _judge_stall(self, ranks: Sequence[RankState], now: float) -> WatchResult:
         if (exited := sum(state.gone for state in ranks)) != self._exited:
             self._suspect_from, self._exited = now, exited
         finding = examine(ranks)
         if finding is None:
             cleared, self._notice_stands = self._notice_stands, False
             self._proof = self._finding = None
-            return Ruling(cleared=cleared)
+            return WatchResult(cleared=cleared)
         if finding.strength == "idle":
             self._proof = self._finding = None
             return self._judge_idleness(finding)
@@ -197,16 +197,16 @@ class Watch:
             if finding.strength == "suspicion":
                 summary = f"{verdict.summary}; nothing moved for {format_duration(finding.seconds)}"
                 verdict = replace(verdict, summary=summary)
-            return Ruling(verdict=verdict, finding=finding)
+            return WatchResult(verdict=verdict, finding=finding)
         ruling = self._notify(_as_reported(finding))
         ruling.inspect = finding.strength == "proof" or (
             finding.strength == "suspicion" and max(state.still_for for state in ranks) >= INSPECT_AFTER
         )
         return ruling
 
-    def _judge_idleness(self, finding: Finding) -> Ruling:
+    def _judge_idleness(self, finding: Stall) -> WatchResult:
         """A script may well sleep, so this is never ended, and reported again only when it lasts twice as long."""
-        ruling = Ruling(inspect=finding.seconds >= self._report_idle_after - INSPECT_AFTER)
+        ruling = WatchResult(inspect=finding.seconds >= self._report_idle_after - INSPECT_AFTER)
         if finding.seconds >= self._report_idle_after:
             self._report_idle_after, self._notice_stands = 2 * finding.seconds, True
             summary = f"{finding.verdict.summary}; nothing moved for {format_duration(finding.seconds)}"
@@ -214,7 +214,7 @@ class Watch:
             ruling.notice = _as_reported(ruling.notice)
         return ruling
 
-    def _is_conclusive(self, finding: Finding, now: float) -> bool:
+    def _is_conclusive(self, finding: Stall, now: float) -> bool:
         if finding.strength != "proof":
             self._proof = None
         elif not self._proof or (self._proof[0].cause, self._proof[0].ranks) != (
@@ -226,25 +226,25 @@ class Watch:
             return now - self._proof[1] >= PROOF_HOLDS
         timed = finding.strength == "suspicion" and finding.may_end and self._hang_timeout is not None
         least = END_POSSIBLE_WORK_AFTER if finding.may_be_work else 0
-        return timed and finding.seconds >= max(patience(self._hang_timeout), least)
+        return timed and finding.seconds >= max(heartbeat_timeout(self._hang_timeout), least)
 
-    def _notify(self, finding: Finding) -> Ruling:
+    def _notify(self, finding: Stall) -> WatchResult:
         """Honest work is reported once per attempt; a suspicion each time that it arises."""
         if finding.strength == "proof":
-            return Ruling()
+            return WatchResult()
         if finding.seconds < (REPORT_WORK_AFTER if finding.strength == "work" else REPORT_SUSPICION_AFTER):
-            return Ruling()
+            return WatchResult()
         if not self._notice_stands:
             self._noticed = {key for key in self._noticed if key[0] == "work"}
         key = (finding.strength, finding.verdict.cause, tuple(finding.verdict.ranks), finding.may_end)
         if key in self._noticed:
-            return Ruling()
+            return WatchResult()
         self._noticed.add(key)
         self._notice_stands = True
-        return Ruling(notice=finding)
+        return WatchResult(notice=finding)
 
 
-def _as_reported(finding: Finding) -> Finding:
+def _as_reported(finding: Stall) -> Stall:
     """With the advice that fits a job which is still running."""
     if finding.strength == "work" and finding.may_end:
         return replace(finding, verdict=replace(finding.verdict, advice=_ONLY_SLOW))

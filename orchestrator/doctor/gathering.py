@@ -23,7 +23,7 @@ START_SECONDS = 1800.0  # a job may wait days for GPUs
 _OUTAGE_SECONDS = 120.0
 
 
-class Follower:
+class JobObserver:
     """Made as soon as the job has been created."""
 
     def __init__(self, run: Run, facts: Facts, progress: Progress) -> None:

@@ -192,7 +192,7 @@ def _torch_check() -> Check:
     return Check("torch", "ok", version)
 
 
-def _reviewed(subject: str, all_well: str, findings: Iterable[review.Finding]) -> Check:
+def _reviewed(subject: str, all_well: str, findings: Iterable[review.ReviewNote]) -> Check:
     def outcome() -> tuple[State, str]:
         found = list(findings)
         state: State = "failed" if any(finding.blocks for finding in found) else "warning"

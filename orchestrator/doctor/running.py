@@ -109,7 +109,7 @@ class DoctorJob:
         run = None
         try:
             run = launch.start(detach=True)
-            follower = gathering.Follower(run, self.facts, self._tell)
+            follower = gathering.JobObserver(run, self.facts, self._tell)
             self._progress(f"Started {self.name}; Ctrl-C stops it", 0, None)
             follower.until_ended()
         except BaseException as error:

@@ -40,7 +40,7 @@ _TOO_LATE = (
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingPeriod:
     """One attempt's training, from its first collective."""
 
     start: float
@@ -93,7 +93,7 @@ class Trial:
         return {**vars(self), "verdict": self.verdict.to_dict() if self.verdict else None, "passed": self.passed}
 
 
-def last_training(events: Sequence[Event]) -> Training | None:
+def last_training(events: Sequence[Event]) -> TrainingPeriod | None:
     own = [event for event in events if event.node == LEADER]
     begins = [index for index, event in enumerate(own) if _enters(event, "training")]
     if not begins:
@@ -105,10 +105,12 @@ def last_training(events: Sequence[Event]) -> Training | None:
     saves = [event for event in events if event.kind == "checkpoint" and event.time >= first.time]
     commit = max((event.data["commit"] for event in later if event.kind == "uploaded"), default=-1)
     uploaded = sum(save.data.get("commit", math.inf) <= commit for save in saves)
-    return Training((stepping or first).time, end, bool(stepping), max(counts, default=0), saves, uploaded)
+    return TrainingPeriod((stepping or first).time, end, bool(stepping), max(counts, default=0), saves, uploaded)
 
 
-def is_due(baseline: Training, training: Training, share: float, now: float, *, in_store: bool = False) -> bool:
+def is_due(
+    baseline: TrainingPeriod, training: TrainingPeriod, share: float, now: float, *, in_store: bool = False
+) -> bool:
     """Whether this share of the job is done. Checkpoints are counted where there are some: load cannot shift them."""
     if baseline.useful_saves:
         done = training.uploaded if in_store and baseline.uploaded else len(training.saves)
@@ -116,7 +118,7 @@ def is_due(baseline: Training, training: Training, share: float, now: float, *, 
     return now - training.start >= share * baseline.seconds
 
 
-def single_checkpoint_warning(baseline: Training, sizes: Mapping[str, int], plan: Plan) -> str | None:
+def single_checkpoint_warning(baseline: TrainingPeriod, sizes: Mapping[str, int], plan: Plan) -> str | None:
     """For a script that keeps one checkpoint under SageMaker's sync. `sizes` are those of the files that it left."""
     if plan.checkpoint_sync != "sagemaker" or len(baseline.saves) < 2:
         return None
@@ -132,7 +134,7 @@ def single_checkpoint_warning(baseline: Training, sizes: Mapping[str, int], plan
     )
 
 
-def judge(fault: str, record: Record, baseline: Training, plan: Plan) -> Trial:
+def judge(fault: str, record: Record, baseline: TrainingPeriod, plan: Plan) -> Trial:
     after = [event for event in record.events if event.time >= record.struck]
     before = last_training([event for event in record.events if event.time < record.struck])
     recovered = last_training(after)
@@ -164,7 +166,7 @@ def judge(fault: str, record: Record, baseline: Training, plan: Plan) -> Trial:
     return replace(trial, advice=[_why_it_started_over(record.stored, plan, checkpoint, unread)])
 
 
-def _came_too_late(baseline: Training, recovered: Training | None) -> bool:
+def _came_too_late(baseline: TrainingPeriod, recovered: TrainingPeriod | None) -> bool:
     """Whether the job had no training left to do after the fault."""
     if recovered is None:
         return True
@@ -173,7 +175,7 @@ def _came_too_late(baseline: Training, recovered: Training | None) -> bool:
     return len(baseline.saves) > 1 and not recovered.saves and not _did_it_all_again(baseline, recovered)
 
 
-def _did_it_all_again(baseline: Training, recovered: Training) -> bool:
+def _did_it_all_again(baseline: TrainingPeriod, recovered: TrainingPeriod) -> bool:
     if baseline.collectives >= _ENOUGH_COLLECTIVES:
         return recovered.collectives >= _ALL_COLLECTIVES * baseline.collectives
     if len(baseline.saves) > 2:  # from the first save, which leaves out the time that any start takes
@@ -181,7 +183,7 @@ def _did_it_all_again(baseline: Training, recovered: Training) -> bool:
     return recovered.seconds >= _ALL_SECONDS * baseline.seconds
 
 
-def _seconds_saving(training: Training) -> float:
+def _seconds_saving(training: TrainingPeriod) -> float:
     return training.start + training.seconds - training.saves[0].time if training.saves else 0.0
 
 

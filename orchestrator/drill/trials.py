@@ -17,7 +17,7 @@ from orchestrator.contract.progress import Progress
 from orchestrator.drill.faults import Fault
 from orchestrator.drill.judging import (
     Record,
-    Training,
+    TrainingPeriod,
     Trial,
     is_due,
     judge,
@@ -33,7 +33,7 @@ from orchestrator.runs.run import Run
 from orchestrator.runs.status import Status
 
 _SHARES = (0.5, 0.2)  # of the job, when the fault strikes; the second is for a job that outran the first
-_PATIENCE_SECONDS = 40  # beyond hang_timeout, for a hang to be ended
+_TIMEOUT_SECONDS = 40  # beyond hang_timeout, for a hang to be ended
 _GIVE_UP_GRACE_SECONDS = 5
 
 
@@ -72,10 +72,10 @@ class Drill:
                 break
         return _with_model_compared(trial, rehearsal[0].run) if trial.outcome == "resumed" else trial
 
-    def _try(self, fault: Fault, baseline: Training, share: float) -> Trial:
+    def _try(self, fault: Fault, baseline: TrainingPeriod, share: float) -> Trial:
         record, hung = Record(), False
         timeout = parse_timeout(self.job.hang_timeout)
-        patience = (timeout or 0) + _PATIENCE_SECONDS if fault.hangs else math.inf
+        patience = (timeout or 0) + _TIMEOUT_SECONDS if fault.hangs else math.inf
         with self._running(fault.name) as run:
             folder = RunFolder.named(run.name)
             in_store = fault.loses_disks and folder.plan.checkpoint_sync != "off"
@@ -134,7 +134,7 @@ def _ticks(run: Run, keep: Callable[[Event], None]) -> Iterator[float]:
             keep(event)
 
 
-def _victim(events: list[Event], baseline: Training, share: float, now: float, in_store: bool) -> Event | None:
+def _victim(events: list[Event], baseline: TrainingPeriod, share: float, now: float, in_store: bool) -> Event | None:
     """The last rank, once the time to strike has come."""
     training = last_training(events)
     if not training or training.end or not is_due(baseline, training, share, now, in_store=in_store):

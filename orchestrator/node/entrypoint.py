@@ -18,7 +18,7 @@ from orchestrator.node.agent import STOP_SIGNALS, run_agent
 from orchestrator.node.config import toolkit
 from orchestrator.node.config.arguments import plan_from_arguments
 from orchestrator.node.config.hyperparameters import for_the_script, read_hyperparameters
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.config.topology import read_config, read_topology
 from orchestrator.node.failure import JobFailure, failure
 from orchestrator.node.log.console import Console
@@ -47,9 +47,9 @@ def _run(layout: Layout, arguments: list[str], console: Console, stop_requested:
         plan = None if arguments == ["train"] else plan_from_arguments(arguments)
         short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
         scratch = Path(tempfile.mkdtemp(prefix="orchestrator-", dir=None if short else "/tmp"))
-        setting = read_setting(layout, plan, console.run, scratch)
-        _make_folders(setting, console)
-        return asyncio.new_event_loop().run_until_complete(run_agent(setting, console, stop_requested)).exit_code
+        config = read_node_config(layout, plan, console.run, scratch)
+        _make_folders(config, console)
+        return asyncio.new_event_loop().run_until_complete(run_agent(config, console, stop_requested)).exit_code
     except UsageError as error:
         advice = "`orchestrator-node --help` shows both forms of the command."
         Outcome("failed", blame_nodes("bad-arguments", [], str(error), advice=advice)).declare(layout, console)
@@ -59,7 +59,7 @@ def _run(layout: Layout, arguments: list[str], console: Console, stop_requested:
     except OSError as error:
         verdict = blame_nodes("bad-config", [], f"the agent cannot use its folders: {error}")
     except Exception as error:
-        console.say(*traceback.format_exc().splitlines())
+        console.info(*traceback.format_exc().splitlines())
         verdict = blame_nodes("unknown", [], f"the agent failed: {error!r}", advice="Please report this, with the log.")
     finally:
         if scratch:
@@ -68,7 +68,7 @@ def _run(layout: Layout, arguments: list[str], console: Console, stop_requested:
     return 1
 
 
-def read_setting(layout: Layout, plan: Plan | None, run: str, scratch: Path) -> Setting:
+def read_node_config(layout: Layout, plan: Plan | None, run: str, scratch: Path) -> NodeConfig:
     """Without a plan from the command line, it takes the staged one, or else the toolkit's hyperparameters."""
     sent = read_config(layout, "hyperparameters.json")
     topology = read_topology(layout, toolkit.training_groups(read_hyperparameters(sent)))
@@ -87,11 +87,11 @@ def read_setting(layout: Layout, plan: Plan | None, run: str, scratch: Path) -> 
         for_toolkit = True
     inputs = read_config(layout, "inputdataconfig.json")
     own = for_the_script(parameters, plan)
-    return Setting(run, layout, plan, topology, own, inputs, folder, source, scratch, for_toolkit)
+    return NodeConfig(run, layout, plan, topology, own, inputs, folder, source, scratch, for_toolkit)
 
 
-def _make_folders(setting: Setting, console: Console) -> None:
-    layout, topology = setting.layout, setting.topology
+def _make_folders(config: NodeConfig, console: Console) -> None:
+    layout, topology = config.layout, config.topology
     for folder in (layout.model, layout.output, layout.checkpoints):
         folder.mkdir(parents=True, exist_ok=True)
     reserve_failure_file(layout)

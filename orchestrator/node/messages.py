@@ -31,7 +31,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Report:
+class NodeReport:
     serial: int = 0
     order: int = 0  # the one that the rest is about
     result: dict[str, Any] | None = None  # once it has been carried out
@@ -44,7 +44,7 @@ class Report:
         return {**vars(self), "failure": self.failure and self.failure.to_dict(), "ranks": ranks}
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Report":
+    def from_dict(cls, values: dict[str, Any]) -> "NodeReport":
         wire.require(values, serial=int, order=int, result=dict | None, failure=dict | None, ranks=list, stopping=bool)
         with wire.decoding():
             ranks = [RankState.from_dict(state) for state in values["ranks"]]

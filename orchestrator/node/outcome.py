@@ -9,7 +9,7 @@ from orchestrator.contract.layout import STOPPED_EXIT_CODE, Layout
 from orchestrator.contract.verdict import Verdict
 from orchestrator.node.log.console import Console
 
-SPOT_PATIENCE = 150.0  # for SageMaker to say that a lost node was an interruption, after which it restarts the job
+SPOT_TIMEOUT = 150.0  # for SageMaker to say that a lost node was an interruption, after which it restarts the job
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Outcome:
             if self.verdict:
                 layout.failure.parent.mkdir(exist_ok=True)
                 layout.failure.write_text(text, encoding="utf-8")
-        console.say(f"failed: {text}" if self.verdict else self.state)
+        console.info(f"failed: {text}" if self.verdict else self.state)
         console.event("ended", **self.to_dict())
 
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.silence import node_lost
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.follower.loop import Follower, Work
 from orchestrator.node.leader.cluster import Cluster
-from orchestrator.node.leader.coordinator import Command
+from orchestrator.node.leader.coordinator import Coordinator
 from orchestrator.node.leader.job import Leader
 from orchestrator.node.link import network
 from orchestrator.node.link.calls import Calls
 from orchestrator.node.link.server import Server
-from orchestrator.node.link.wire import Dialler
-from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.link.wire import Connector
+from orchestrator.node.log.bugs import BugReporter
 from orchestrator.node.log.console import Console
 from orchestrator.node.outcome import Outcome
 from orchestrator.node.session import Downlinks, Uplink, attach_leader
@@ -25,28 +25,28 @@ Duty = Coroutine[Any, Any, None]
 
 
 class Peer:
-    def __init__(self, setting: Setting, work: Work, console: Console, clock: Clock, dialler: Dialler) -> None:
-        self._bugs = Bugs(console, setting.topology.host)
-        self.follower = Follower(setting, work, console, clock, self._lost)
-        self.server = Server(setting.topology, dialler.address, setting.run, dialler.life, self._bugs)
-        self._calls = Calls(setting.topology.host, work.answer, dialler, self._bugs)
+    def __init__(self, config: NodeConfig, work: Work, console: Console, clock: Clock, connector: Connector) -> None:
+        self._bugs = BugReporter(console, config.topology.host)
+        self.follower = Follower(config, work, console, clock, self._lost)
+        self.server = Server(config.topology, connector.address, config.run, connector.incarnation, self._bugs)
+        self._calls = Calls(config.topology.host, work.answer, connector, self._bugs)
         self.server.handlers["call"] = self._calls.serve
-        self._setting = setting
+        self._config = config
         self._console = console
         self._clock = clock
-        self._dialler = dialler
+        self._connector = connector
 
     async def run(self, *duties: Duty) -> Outcome:
-        setting, topology = self._setting, self._setting.topology
+        config, topology = self._config, self._config.topology
         if not topology.is_leader:
-            uplink = Uplink(self._dialler, topology.leader, self.follower, self._bugs)
+            uplink = Uplink(self._connector, topology.leader, self.follower, self._bugs)
             return await self._follow(uplink.keep_up(), *duties)
         cluster = Cluster(topology.hosts, self._clock)
-        downlinks = Downlinks(cluster, self._dialler)
+        downlinks = Downlinks(cluster, self._connector)
         self.server.handlers["link"] = downlinks.serve
         attach_leader(cluster, self.follower, topology.host)
-        command = Command(cluster, self._console, self._clock, setting.plan.hang_timeout, self._lost)
-        leader = Leader(setting, command, self._calls.call, self._console, self._clock)
+        command = Coordinator(cluster, self._console, self._clock, config.plan.hang_timeout, self._lost)
+        leader = Leader(config, command, self._calls.call, self._console, self._clock)
         outcome = await self._follow(self._lead(leader), *duties)
         await downlinks.wait_for_goodbyes()
         return outcome
@@ -70,7 +70,7 @@ class Peer:
         return following.result()
 
     def _lost(self, lost: list[str], closed: bool) -> Verdict:
-        topology, procs = self._setting.topology, self._setting.procs
+        topology, procs = self._config.topology, self._config.procs
         cut_off = not closed and network.is_down(topology.interface)
         return node_lost(
             lost, closed, hosts=topology.hosts, procs=procs, observer=topology.host, observer_is_cut_off=cut_off

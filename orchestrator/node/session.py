@@ -10,9 +10,9 @@ from orchestrator.diagnosis.silence import Contact
 from orchestrator.node.follower.loop import Follower
 from orchestrator.node.leader.cluster import Cluster
 from orchestrator.node.link import wire
-from orchestrator.node.log.bugs import Bugs
-from orchestrator.node.messages import Order, Report
-from orchestrator.node.system.clock import Bell, cancel, wait_for
+from orchestrator.node.log.bugs import BugReporter
+from orchestrator.node.messages import NodeReport, Order
+from orchestrator.node.system.clock import Wakeup, cancel, wait_for
 
 _REDIAL_FIRST, _REDIAL_LATER = 0.02, 0.5
 _KNOCK_FIRST, _KNOCK_LATER = 0.25, 4.0
@@ -34,9 +34,9 @@ def attach_leader(cluster: Cluster, follower: Follower, host: str) -> None:
 class Downlinks:
     """The leader's end."""
 
-    def __init__(self, cluster: Cluster, dialler: wire.Dialler) -> None:
+    def __init__(self, cluster: Cluster, connector: wire.Connector) -> None:
         self._cluster = cluster
-        self._dialler = dialler
+        self._connector = connector
         self._open: Counter[str] = Counter()
 
     async def wait_for_goodbyes(self) -> None:
@@ -55,9 +55,9 @@ class Downlinks:
         member = self._cluster.members[host]
         heard_at, pause = member.heard_at, _KNOCK_FIRST
         while member.heard_at == heard_at:
-            if not await self._dialler.is_listening(host):
+            if not await self._connector.is_listening(host):
                 member.closed = member.heard_at == heard_at
-                self._cluster.bell.ring()
+                self._cluster.wakeup.set()
                 return
             await asyncio.sleep(pause)
             pause = min(pause * 2, _KNOCK_LATER)
@@ -78,7 +78,7 @@ class Downlinks:
         try:
             while (message := await wire.receive(reader)) != _REDIALLING:
                 member.send_now = send
-                self._cluster.hear(host, Report.from_dict(message) if message else None)
+                self._cluster.hear(host, NodeReport.from_dict(message) if message else None)
                 send()
             return False
         except wire.ProtocolError:
@@ -89,31 +89,31 @@ class Downlinks:
         finally:
             self._open[host] -= 1
             writer.transport.abort()
-            self._cluster.bell.ring()
+            self._cluster.wakeup.set()
 
 
 class Uplink:
     """A worker's end. It dials again at the first sign of trouble, as TCP's own retries grow ever slower."""
 
-    def __init__(self, dialler: wire.Dialler, leader: str, follower: Follower, bugs: Bugs) -> None:
-        self._dialler = dialler
+    def __init__(self, connector: wire.Connector, leader: str, follower: Follower, bugs: BugReporter) -> None:
+        self._connector = connector
         self._bugs = bugs
         self._leader = leader
         self._follower = follower
-        self._leaders_life: str | None = None
-        self._bell = Bell()
-        follower.send_now = self._bell.ring
+        self._leader_incarnation: str | None = None
+        self._wakeup = Wakeup()
+        follower.send_now = self._wakeup.set
 
     async def keep_up(self) -> None:
         pause = _REDIAL_FIRST
         while True:
             try:
-                connection, answer = await self._dialler.dial(self._leader, "link")
+                connection, answer = await self._connector.connect(self._leader, "link")
                 pause = _REDIAL_FIRST
                 with connection:
-                    if self._leaders_life not in (None, answer["life"]):
+                    if self._leader_incarnation not in (None, answer["life"]):
                         raise wire.Refused(f"{self._leader} was started again")
-                    self._leaders_life = answer["life"]
+                    self._leader_incarnation = answer["life"]
                     try:
                         await self._converse(connection)
                     except wire.ProtocolError as error:
@@ -140,9 +140,9 @@ class Uplink:
             await cancel(speaking)  # last, as it raises what the task raised
 
     async def _speak(self, write: Callable[[bytes], None]) -> None:
-        sent: Report | None = None
+        sent: NodeReport | None = None
         while True:
             report = self._follower.report
             write(wire.encode({} if report is sent else report.to_dict()))
             sent = report
-            await self._bell.wait(wire.HEARTBEAT * 1.5)  # the follower rings once a heartbeat, unless it is busy
+            await self._wakeup.wait(wire.HEARTBEAT * 1.5)  # the follower rings once a heartbeat, unless it is busy

@@ -16,7 +16,7 @@ from orchestrator.job.names import run_name
 from orchestrator.job.request.stored import JOB_FILE, read_stored_job
 from orchestrator.job.request.submission import Submission
 from orchestrator.job.spec.model import Job
-from orchestrator.runs.checkpoints.copying import Origin
+from orchestrator.runs.checkpoints.copying import CheckpointSource
 from orchestrator.runs.lookup import attach
 from orchestrator.runs.run import Run
 
@@ -44,7 +44,7 @@ class Launch:
     on: str
     backend: Backend
     submission: Submission
-    origin: Origin | None = None
+    origin: CheckpointSource | None = None
 
     @classmethod
     def of(
@@ -60,7 +60,7 @@ class Launch:
         backend = backend_named(on)
         job = for_backend(job, on)
         name = run_name(job.name, name)
-        origin = None if from_run is None else Origin.of(_run_on(from_run, on, job.region), trains_again=True)
+        origin = None if from_run is None else CheckpointSource.of(_run_on(from_run, on, job.region), trains_again=True)
         target = backend.resolve(job, dry_run=dry_run, progress=progress)
         submission = make_submission(job, target, name, dry_run=dry_run)
         if origin:
@@ -80,7 +80,7 @@ class Launch:
             raise UsageError(f"{run.name} is still {description.state}; `orchestrator stop {run.name}` ends it first")
         if PLAN_CHANNEL not in channels:
             raise UsageError(f"{run.name} was not submitted by orchestrator, so its code and plan are not known")
-        origin = Origin.of(run, trains_again=False)
+        origin = CheckpointSource.of(run, trains_again=False)
         stored = run.backend.read_staged(run.name, PLAN_CHANNEL, JOB_FILE)
         name = run_name(str(read_stored_job(stored)[0]["name"]), name)
         submission = resumed_submission(stored, description.request, overrides, name, run.on)

@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.aws import following
 from orchestrator.aws.errors import AwsError
-from orchestrator.aws.following import Follower
+from orchestrator.aws.following import LogTailer
 from orchestrator.aws.logs import JobLog
 from tests.support.aws.cloudwatch import CloudWatch
 from tests.support.aws.server import Refusal
@@ -25,7 +25,7 @@ class World:
         self.now = START
         self.logs = CloudWatch()
         self.logs.now, self.logs.page_events, self.logs.calls_per_second = lambda: self.now, page_events, 10**9
-        self.follower = Follower(JobLog(self, "job"), clock=lambda: self.now / 1000)
+        self.follower = LogTailer(JobLog(self, "job"), clock=lambda: self.now / 1000)
         self.written, self.shown = defaultdict(list), defaultdict(list)
         self.delays, self.events_read = [], 0
         self._coming, self._numbers = [], itertools.count()

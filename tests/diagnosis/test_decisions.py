@@ -9,9 +9,9 @@ from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.causes import ON_OTHER_INSTANCES
 from orchestrator.diagnosis.evidence import blame_nodes
 from orchestrator.diagnosis.exits import explain_exception, explain_exit
-from orchestrator.diagnosis.preflight import Facts, check_nodes
-from orchestrator.diagnosis.restarts import Progress, RestartPolicy
-from orchestrator.diagnosis.transports import Trial, left_to_try, locate_fault, transports
+from orchestrator.diagnosis.preflight import NodeFacts, check_nodes
+from orchestrator.diagnosis.restarts import CheckpointProgress, RestartPolicy
+from orchestrator.diagnosis.transports import TransportTestResult, left_to_try, locate_fault, transports
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,9 @@ def test_a_connection_of_the_scripts_own_is_no_echo():
 
 
 def decide(policy, cause, new=False, any_checkpoint=True, worked=60, summary="s", line="t.py:3", **reading):
-    return policy.decide(Verdict(cause, summary), line, Progress(new, any_checkpoint, **reading), worked).restart
+    return policy.decide(
+        Verdict(cause, summary), line, CheckpointProgress(new, any_checkpoint, **reading), worked
+    ).restart
 
 
 @pytest.mark.parametrize(
@@ -120,31 +122,36 @@ def test_transports_come_in_the_documented_order():
 @pytest.mark.parametrize(
     ("trial", "variables"),
     [
-        (Trial("between", 1), {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}),
-        (Trial("within", cause="efa-failure"), {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}),
-        (Trial("within"), {"NCCL_P2P_DISABLE": "1"}),
-        (Trial("all", cause="p2p-failure"), {"NCCL_P2P_DISABLE": "1"}),
+        (TransportTestResult("between", 1), {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}),
+        (TransportTestResult("within", cause="efa-failure"), {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}),
+        (TransportTestResult("within"), {"NCCL_P2P_DISABLE": "1"}),
+        (TransportTestResult("all", cause="p2p-failure"), {"NCCL_P2P_DISABLE": "1"}),
     ],
 )
 def test_a_fault_between_nodes_leaves_the_gpus_of_each_at_full_speed(trial, variables):
     ladder = transports(efa=True, allow_gloo=True)
-    left = left_to_try(ladder, {"a": [Trial("all")], "b": [trial]})
+    left = left_to_try(ladder, {"a": [TransportTestResult("all")], "b": [trial]})
     assert left[0].variables == variables
     assert sorted(each.name for each in left) == sorted(each.name for each in ladder[1:])
 
 
 def test_a_transport_fault_is_located_at_the_earliest_stage():
-    late = Trial("all")
-    within = locate_fault({"a": [Trial("between", 1), late], "b": [Trial("within", 1)] * 2})
+    late = TransportTestResult("all")
+    within = locate_fault({"a": [TransportTestResult("between", 1), late], "b": [TransportTestResult("within", 1)] * 2})
     assert (within.cause, within.nodes) == ("p2p-failure", ["b"])
     between = locate_fault(
-        {"a": [Trial("between", 2)], "b": [late], "c": [Trial("between", 2)], "d": [Trial("between", 3)]}
+        {
+            "a": [TransportTestResult("between", 2)],
+            "b": [late],
+            "c": [TransportTestResult("between", 2)],
+            "d": [TransportTestResult("between", 3)],
+        }
     )
     assert between.nodes == ["c"]
-    assert locate_fault({"a": [Trial("done")], "b": [Trial("done")]}) is None
+    assert locate_fault({"a": [TransportTestResult("done")], "b": [TransportTestResult("done")]}) is None
 
 
-GOOD = Facts(4, 4, "2.13.0", "abc", False, 8 << 30, {"/opt/ml/model": 50 << 30})
+GOOD = NodeFacts(4, 4, "2.13.0", "abc", False, 8 << 30, {"/opt/ml/model": 50 << 30})
 
 
 @pytest.mark.parametrize(
@@ -170,7 +177,9 @@ def test_advice_that_promises_other_instances_is_given_where_their_pool_is_relea
         blame_nodes(cause, ["algo-2"], "algo-2: failed") for cause in ("gpu-fault", "node-lost", "nodes-differ")
     ]
     verdicts += [check_nodes({"algo-1": GOOD, "algo-2": replace(GOOD, procs=3)})[0]]
-    verdicts += [locate_fault({"algo-1": [Trial("between", 1)], "algo-2": [Trial("between", 1)]})]
+    verdicts += [
+        locate_fault({"algo-1": [TransportTestResult("between", 1)], "algo-2": [TransportTestResult("between", 1)]})
+    ]
     for verdict in (Verdict.from_failure_text(each.failure_text()) for each in verdicts):
         assert ON_OTHER_INSTANCES in verdict.advice
         assert pools._blames_a_machine(verdict)

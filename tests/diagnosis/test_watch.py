@@ -4,7 +4,7 @@ from dataclasses import replace
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.efficiency import StragglerSearch, idle_gpus
 from orchestrator.diagnosis.silence import Contact, node_lost
-from orchestrator.diagnosis.watch import Watch
+from orchestrator.diagnosis.watch import HangDetector
 from tests.support.ranks import rank, waiting
 
 HEARD = {"algo-1": Contact(), "algo-2": Contact()}
@@ -12,7 +12,7 @@ HEARD = {"algo-1": Contact(), "algo-2": Contact()}
 
 def play(scene, hang_timeout=60, seconds=400):
     """Looks once a second, and gives the seconds of the notices and of the end, with the verdict."""
-    watch = Watch(4, hang_timeout, lambda hosts: Verdict("node-lost", "", nodes=hosts), now=0)
+    watch = HangDetector(4, hang_timeout, lambda hosts: Verdict("node-lost", "", nodes=hosts), now=0)
     notices = []
     for now in range(seconds):
         ranks, contacts = scene(now)

@@ -97,7 +97,7 @@ class Case:
     hang_timeout: float | None = HANG_TIMEOUT
     restarts: int = 0
     torch: str = NEW_TORCH
-    patience: float = 90  # seconds from joining, after which the job counts as never ended
+    time_limit: float = 90  # seconds from joining, after which the job counts as never ended
     ci: bool = False
 
     @property
@@ -110,7 +110,7 @@ class Case:
         with rig(self.torch, self.ranks) as (python, variables):
             shape = {"nodes": 2, "procs": self.ranks // 2, "gpus": True, "env": {**variables, **self.env}}
             plan = {"hang_timeout": self.hang_timeout, "restarts": self.restarts}
-            return run_job(python, SCENARIOS, self.train.split(), patience=self.patience, **shape, **plan)
+            return run_job(python, SCENARIOS, self.train.split(), time_limit=self.time_limit, **shape, **plan)
 
 
 def line_of(script, text):
@@ -124,7 +124,7 @@ def healthy(train, warning=None, **options):
 
 
 def chain(*trains, **options):
-    return healthy(" ".join(["chain.py", *trains]), patience=60 + 45 * len(trains), ci=True, **options)
+    return healthy(" ".join(["chain.py", *trains]), time_limit=60 + 45 * len(trains), ci=True, **options)
 
 
 def mismatch(train, *calls, **options):
@@ -144,11 +144,11 @@ def left(train, **options):
 
 
 def none_missing(train, expected_ranks, **options):
-    return Case(train, Ends(None, expected_ranks, after=NONE_MISSING_TIMEOUT), patience=220, **options)
+    return Case(train, Ends(None, expected_ranks, after=NONE_MISSING_TIMEOUT), time_limit=220, **options)
 
 
 def falls_back(train, env, **options):
-    return Case(train, FallsBack(), env, ranks=4, restarts=1, patience=360, **options)
+    return Case(train, FallsBack(), env, ranks=4, restarts=1, time_limit=360, **options)
 
 
 EAGER, BUFFERED = {"EAGER": "1"}, {"RIG_BUFFERED": "1"}
@@ -203,7 +203,7 @@ CASES = [
     mismatch("mismatch.py gather", "all_gather_into_tensor"),
     mismatch("coalesced.py size", "_coalescing_manager", ci=True),
     mismatch("uneven.py mismatch", BROADCAST, USUAL),
-    Case("groups.py order", Ends("collective-mismatch", [3], after=HANG_TIMEOUT), ranks=4, patience=110),
+    Case("groups.py order", Ends("collective-mismatch", [3], after=HANG_TIMEOUT), ranks=4, time_limit=110),
     # A rank that does not come
     stalled("absent.py item", ci=True),
     stalled("absent.py item", env={"RIG_SPIN": "100"}),
@@ -236,7 +236,7 @@ CASES = [
     Case("pipeline.py exit", Ends("rank-exited-early", [1], after=HANG_TIMEOUT)),
     # Hangs inside NCCL
     Case("first.py none", Ends("collective-timeout", [], before=NONE_MISSING_TIMEOUT), {"RIG_FAULT": "network"}),
-    Case("destroy.py none", Ends(None, None, ("destroy_process_group",)), {"RIG_FAULT": "destroy"}, patience=220),
+    Case("destroy.py none", Ends(None, None, ("destroy_process_group",)), {"RIG_FAULT": "destroy"}, time_limit=220),
     # Torch's own timeout comes first. The variable shortens the minute for which torch lingers after it.
     Case(
         "absent.py item",

@@ -26,7 +26,7 @@ def main(release, train, ranks="2"):
     with tempfile.TemporaryDirectory() as folder, rig(NEW_TORCH, int(ranks)) as (python, variables):
         own = {"RECORDS": folder, "REPOSITORY": str(REPOSITORY), "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
         words = ["recorded.py", *train.split()]
-        outcome = run_bare(python, SCENARIOS, words, ranks=int(ranks), patience=60, env={**variables, **own})
+        outcome = run_bare(python, SCENARIOS, words, ranks=int(ranks), time_limit=60, env={**variables, **own})
         assert outcome.completed, outcome.log
         records = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(int(ranks))]
     record_path(release, train).write_bytes(gzip.compress(json.dumps(records).encode(), mtime=0))

@@ -10,7 +10,7 @@ from tests.support.loopback import run_bare, run_job
 from tests.support.rig import NEW_TORCH, rig
 
 PATTERNS = Path(__file__).with_name("patterns")
-_PATIENCE = 75  # seconds beyond the program's own pauses
+_TIMEOUT = 75  # seconds beyond the program's own pauses
 _SPIN = "10"  # percent of a core
 
 
@@ -64,4 +64,4 @@ class Seed:
         on_rig = self.backend == "nccl"
         with rig(NEW_TORCH, program.world) if on_rig else contextlib.nullcontext((sys.executable, {})) as (python, env):
             env = {**env, "RIG_SPIN": _SPIN, "RIG_BUFFERED": str(int(program.buffered))}
-            yield (python, PATTERNS, train), {"env": env, "patience": program.seconds + _PATIENCE}
+            yield (python, PATTERNS, train), {"env": env, "time_limit": program.seconds + _TIMEOUT}

@@ -11,9 +11,9 @@ import pytest
 
 from orchestrator.node.link import wire
 from orchestrator.node.link.calls import Calls
-from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.log.bugs import BugReporter
 from orchestrator.node.log.console import Console
-from orchestrator.node.messages import Order, Report
+from orchestrator.node.messages import NodeReport, Order
 from tests.support.interruptions import TORCHLESS
 from tests.support.loopback import REPOSITORY, run_job
 
@@ -25,11 +25,11 @@ pathlib.Path(os.environ["SM_MODEL_DIR"], "model.pt").write_text("weights")
 AGENT = """#!{python}
 import itertools, os, sys
 from orchestrator.diagnosis import silence
-from orchestrator.node import entrypoint, outcome
+from orchestrator.node import entrypoint, messages, outcome
 from orchestrator.node.follower import loop as follower, work
 from orchestrator.node.leader import job as leader
 from orchestrator.node.leader import cluster
-from orchestrator.node.rank import worker_group as attempt, monitor
+from orchestrator.node.rank import monitor, worker_group
 
 def plant(owner, name, when=lambda *_: True):
     real = getattr(owner, name)
@@ -43,7 +43,7 @@ def plant(owner, name, when=lambda *_: True):
 def once(calls=itertools.count()):
     return not next(calls)
 
-plant(outcome.Outcome, "declare", lambda _, layout, console: console.say(f"model: {{os.listdir(layout.model)}}"))
+plant(outcome.Outcome, "declare", lambda _, layout, console: console.info(f"model: {{os.listdir(layout.model)}}"))
 {bug}
 del sys.argv[1:3]
 entrypoint.main()
@@ -57,7 +57,7 @@ def run(tmp_path):
         (agent := tmp_path / "agent").write_text(AGENT.format(python=sys.executable, bug=bug))
         agent.chmod(0o755)
         env = {"PYTHONPATH": os.pathsep.join([TORCHLESS["PYTHONPATH"], str(REPOSITORY)])}
-        outcome = run_job(str(agent), tmp_path, ["train.py"], nodes=nodes, procs=1, patience=90, env=env, **plan)
+        outcome = run_job(str(agent), tmp_path, ["train.py"], nodes=nodes, procs=1, time_limit=90, env=env, **plan)
         outcome.show()
         return outcome
 
@@ -88,9 +88,9 @@ def test_a_bug_in_a_handler_is_shown_and_the_job_completes(run, bug, nodes):
     assert outcome.completed and "model: ['model.pt']" in outcome.logs[0]
 
 
-@pytest.mark.parametrize("kind", ["Report", "Order"])
+@pytest.mark.parametrize("kind", ["NodeReport", "Order"])
 def test_a_malformed_message_of_a_peer_is_shown_and_the_job_completes(run, kind):
-    bug = f"real = cluster.{kind}.to_dict; cluster.{kind}.to_dict = lambda its: {{'x': 1}} if once() else real(its)"
+    bug = f"real = messages.{kind}.to_dict; messages.{kind}.to_dict = lambda its: {{'x': 1}} if once() else real(its)"
     outcome = run(bug, nodes=2)
     assert outcome.completed and outcome.log.count("warning: [unknown] the agent") == 1
     assert "could not understand algo-" in outcome.log
@@ -103,18 +103,20 @@ def test_a_crash_that_cannot_be_explained_still_fails_the_job(run):
 
 
 def test_a_bug_as_a_rank_starts_fails_the_attempt(run):
-    outcome = run("plant(attempt.Attempt, '_relay')")
+    outcome = run("plant(worker_group.WorkerGroup, '_relay')")
     assert_shown_once(outcome)
     assert outcome.exit_codes == [1]
 
 
 def test_a_bug_of_the_leaders_ends_all_nodes_with_the_model_in_place(run):
-    outcome = run("plant(leader.Coordinator, 'gather')", nodes=2)
+    outcome = run("plant(leader.CheckpointManager, 'gather')", nodes=2)
     assert_shown_once(outcome)
     assert outcome.exit_codes == [1, 1] and "model: ['model.pt']" in outcome.logs[0]
 
 
-@pytest.mark.parametrize("bug", ["plant(leader.shares, 'last_warnings')", "plant(leader.Coordinator, 'finish')"])
+@pytest.mark.parametrize(
+    "bug", ["plant(leader.model_files, 'last_warnings')", "plant(leader.CheckpointManager, 'finish')"]
+)
 def test_a_bug_in_the_leaders_last_checks_leaves_the_job_completed(run, bug):
     outcome = run(bug)
     assert_shown_once(outcome)
@@ -137,7 +139,7 @@ def test_a_bug_that_ends_the_orders_still_places_the_artifacts(run, bug):
 
 
 def test_a_report_that_never_gets_through_does_not_hang_the_job(run):
-    bug = "plant(cluster.Report, 'news', lambda its: any(state.node == 'algo-2' and state.gone for state in its.ranks))"
+    bug = "plant(messages.NodeReport, 'news', lambda its: any(r.node == 'algo-2' and r.gone for r in its.ranks))"
     impatient = "silence.Contact.is_lost = lambda its, *_: os.path.exists('struck') and its.silent_for > 3"
     script = "while os.environ['RANK'] == '1' and not os.path.exists('../algo-1/model/model.pt'): time.sleep(0.1)"
     outcome = run(f"{bug}\n{impatient}", script, nodes=2)
@@ -159,7 +161,7 @@ def test_foreign_bytes_on_the_ranks_socket_harm_nothing(run):
     assert outcome.completed and not outcome.warnings
 
 
-@pytest.mark.parametrize("message", [Order(), Report()])
+@pytest.mark.parametrize("message", [Order(), NodeReport()])
 def test_a_malformed_message_raises_only_a_protocol_error(message):
     good = json.loads(json.dumps(message.to_dict()))
     lines = [b"\xff", b"[]", b"[" * 100_000, json.dumps({**good, "other": 1}).encode()]
@@ -186,5 +188,5 @@ def test_an_answer_that_cannot_be_sent_is_a_failure_and_no_silence():
         await serving
         return reply
 
-    reply = asyncio.run(call(Bugs(Console("run"), "algo-2")))
+    reply = asyncio.run(call(BugReporter(Console("run"), "algo-2")))
     assert "algo-2 could not answer `listing`: TypeError" in reply["failure"]["summary"]

@@ -11,13 +11,13 @@ from orchestrator.node.system.clock import Clock
 def test_a_node_that_hangs_up_is_gone_only_once_its_port_is_closed():
     async def hang_up(listener):
         endpoints = {"algo-1": ("127.0.0.1", 0), "algo-2": listener.getsockname()}
-        dialler = wire.Dialler(Topology("algo-1", list(endpoints), "lo", endpoints, {}), "127.0.0.1", "run")
+        connector = wire.Connector(Topology("algo-1", list(endpoints), "lo", endpoints, {}), "127.0.0.1", "run")
         cluster = Cluster(list(endpoints), Clock())
         leaders_end, nodes_end = socket.socketpair()
-        serving = asyncio.create_task(Downlinks(cluster, dialler).serve("algo-2", leaders_end))
+        serving = asyncio.create_task(Downlinks(cluster, connector).serve("algo-2", leaders_end))
         with nodes_end:
             nodes_end.sendall(wire.encode({}))
-            await cluster.bell.wait(60)
+            await cluster.wakeup.wait(60)
         for _ in range(2):
             (await asyncio.to_thread(listener.accept))[0].close()
             assert not cluster.members["algo-2"].closed

@@ -50,7 +50,7 @@ def run(tmp_path):
             (tmp_path / name).chmod(0o755)
         variables = {"PYTHONPATH": os.pathsep.join([str(tmp_path), TORCHLESS["PYTHONPATH"], str(REPOSITORY)])}
         outcome = run_job(
-            sys.executable, tmp_path, [train], nodes=1, procs=1, patience=60, env=variables | (env or {}), **plan
+            sys.executable, tmp_path, [train], nodes=1, procs=1, time_limit=60, env=variables | (env or {}), **plan
         )
         outcome.show()
         return outcome

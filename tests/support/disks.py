@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass, replace
 
 from orchestrator.contract.checkpoints import STATE_KEY, Manifest, unpack_files
-from orchestrator.node.checkpoints.listing import Copy, Listing
-from orchestrator.node.checkpoints.state import State
+from orchestrator.node.checkpoints.listing import FileInfo, Listing
+from orchestrator.node.checkpoints.state import CheckpointState
 
 NOTICED_WITHIN = 0.3
 
@@ -94,7 +94,7 @@ class Node:
 
     def open(self):
         source = self.files if self._sync == "sagemaker" else self._bucket
-        state = json.loads(source[STATE_KEY].text) if STATE_KEY in source else State().to_dict()
+        state = json.loads(source[STATE_KEY].text) if STATE_KEY in source else CheckpointState().to_dict()
         if self._opened["manifest"]:
             state["commits"] = [self._opened["manifest"]]
         return {"state": state, **self._opened}
@@ -122,7 +122,7 @@ class Node:
         else:
             is_fresh = not file.written or now() < file.closed_at + NOTICED_WITHIN
             condition = file.doubt or ("unsure" if is_fresh else "closed")
-        return Copy(file.size, file.fingerprint, file.written, condition, self.writes.get(name, 0), file.link)
+        return FileInfo(file.size, file.fingerprint, file.written, condition, self.writes.get(name, 0), file.link)
 
     def _copies(self):
         return {n: self._copy(n, file) for n, file in self.files.items() if n[0] != "." and not n.endswith(".tmp")}

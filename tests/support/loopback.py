@@ -21,7 +21,7 @@ from orchestrator.contract.verdict import Verdict
 
 REPOSITORY = Path(__file__).parents[2]
 
-_START_PATIENCE = 180
+_START_TIMEOUT = 180
 _JOINING = re.compile(r"joining at ([0-9.]+)")
 _NO_AWS = {
     "AWS_ACCESS_KEY_ID": "testing",
@@ -36,7 +36,7 @@ class Outcome:
     """What a job left."""
 
     logs: list[str]  # the leader's first
-    exit_codes: list[int | None]  # None for a node that was still running when patience ran out
+    exit_codes: list[int | None]  # None for a node that was still running at the time limit
     cpu_seconds: float  # of the nodes that ended by themselves
     seconds: float
 
@@ -78,10 +78,10 @@ class Outcome:
         print(*(line[:600] for line in self.log.splitlines() if '"kind":"usage"' not in line), sep="\n")
 
 
-def run_job(python, source, train, *, nodes, procs, patience, env=None, gpus=False, **plan):
+def run_job(python, source, train, *, nodes, procs, time_limit, env=None, gpus=False, **plan):
     """Runs the words of `train` in a copy of the folder `source`, and with no restarts unless `plan` has some.
 
-    The script prints `joining at TIME` once it has imported torch, and the job is killed `patience` seconds later.
+    The script prints `joining at TIME` once it has imported torch, and the job is killed `time_limit` seconds later.
     """
     text = Plan(train, **{"restarts": 0, "procs_per_node": procs, **plan}).to_json()
     hosts = [f"algo-{number + 1}" for number in range(nodes)]
@@ -102,15 +102,15 @@ def run_job(python, source, train, *, nodes, procs, patience, env=None, gpus=Fal
                 "CUDA_VISIBLE_DEVICES": ",".join(map(str, own)),
             }
             starts.append(([python, "-m", "orchestrator.node", "train"], {**variables, **node}))
-        return _run(folder, starts, patience)
+        return _run(folder, starts, time_limit)
 
 
-def run_bare(python, source, train, *, ranks, patience, env=None):
+def run_bare(python, source, train, *, ranks, time_limit, env=None):
     """Runs the same under torchrun alone, where no watch can interfere."""
     with _workplace(source, env) as (folder, variables), _reserved_port() as port:
         options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
         command = [python, "-m", "torch.distributed.run", *options, *train]
-        return _run(folder, [(command, {**variables, "GLOO_SOCKET_IFNAME": "lo"})], patience)
+        return _run(folder, [(command, {**variables, "GLOO_SOCKET_IFNAME": "lo"})], time_limit)
 
 
 @contextlib.contextmanager
@@ -133,7 +133,7 @@ def _reserved_port():
         yield holder.getsockname()[1]
 
 
-def _run(folder, starts, patience):
+def _run(folder, starts, time_limit):
     began, processes, cpu_seconds = time.monotonic(), [], 0
     logs = [folder / f"log-{number}" for number in range(len(starts))]
     try:
@@ -141,12 +141,12 @@ def _run(folder, starts, patience):
             with open(path, "wb") as log:
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                 processes.append(subprocess.Popen(command, cwd=folder / "code", env=env, **streams))
-        deadline, joined = began + _START_PATIENCE, False
+        deadline, joined = began + _START_TIMEOUT, False
         while time.monotonic() < deadline and any(each.returncode is None for each in processes):
             time.sleep(0.2)
             cpu_seconds += sum(_reap(each) for each in processes if each.returncode is None)
             if not joined and (joined := all(_JOINING.search(log.read_text(errors="replace")) for log in logs)):
-                deadline = time.monotonic() + patience
+                deadline = time.monotonic() + time_limit
         exit_codes = [each.returncode for each in processes]
     finally:
         for process in processes:

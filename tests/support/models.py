@@ -9,7 +9,7 @@ import zipfile
 from orchestrator.contract.events import Event
 from orchestrator.contract.layout import Layout
 from orchestrator.contract.plan import Plan
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.config.topology import Topology
 from orchestrator.node.log.console import Console
 from orchestrator.node.model.folder import ModelFolder
@@ -78,8 +78,8 @@ class ModelNode:
         self._console.event_file.touch()
         self._writers = []
         topology = Topology(host, ["algo-1", "algo-2"], "eth0", {}, {})
-        setting = Setting("run", layout, Plan(["train.py"], **plan), topology, {}, {}, self.code, None, root)
-        self.folder = ModelFolder(setting, self._console)
+        config = NodeConfig("run", layout, Plan(["train.py"], **plan), topology, {}, {}, self.code, None, root)
+        self.folder = ModelFolder(config, self._console)
 
     def attempt(self, files=None):
         """Takes the attempt before for failed, and begins one that saves these files."""

@@ -11,10 +11,10 @@ from orchestrator.contract.plan import Plan
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import RankState
 from orchestrator.diagnosis.silence import Contact
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.config.topology import Topology
 from orchestrator.node.failure import JobFailure
-from orchestrator.node.leader.checkpoints.manager import Coordinator
+from orchestrator.node.leader.checkpoints.manager import CheckpointManager
 from orchestrator.node.leader.checkpoints.resuming import Resuming
 from tests.node.scripts.styles import Style, Unloadable
 from tests.support.disks import File, Node, now
@@ -157,7 +157,7 @@ class Job:
         self._nodes = nodes = {}
         nodes |= {host: Node(host, nodes, self._bucket, self.sync, self._chance) for host in self._hosts}
         plan = Plan(["t.py"], resume_from=self.style.pattern, spot=True, checkpoint_sync=self.sync)
-        setting = Setting(
+        config = NodeConfig(
             "run", Layout(), plan, Topology("algo-1", self._hosts, "", {}, {}), {}, {}, Path(), None, Path()
         )
 
@@ -176,9 +176,9 @@ class Job:
         command = SimpleNamespace(
             cluster=cluster, attempt=0, ask=ask, tell=ask, everyone=lambda: {h: {} for h in nodes}
         )
-        console = SimpleNamespace(say=self.lines.append, warn=self.warnings.append, event=self._hear)
-        self._checkpoints = Coordinator(
-            setting, nodes["algo-1"].open(), command, call, console, SimpleNamespace(now=now)
+        console = SimpleNamespace(info=self.lines.append, warn=self.warnings.append, event=self._hear)
+        self._checkpoints = CheckpointManager(
+            config, nodes["algo-1"].open(), command, call, console, SimpleNamespace(now=now)
         )
         self._resuming = Resuming(self._checkpoints, self.style.pattern, console)
         self._manifests = {}

@@ -9,16 +9,16 @@ from pathlib import Path
 from orchestrator.contract.layout import Layout
 from orchestrator.contract.plan import Plan
 from orchestrator.diagnosis.evidence import RankState
-from orchestrator.diagnosis.preflight import Facts
+from orchestrator.diagnosis.preflight import NodeFacts
 from orchestrator.diagnosis.silence import node_lost
-from orchestrator.node.checkpoints.listing import Copy, Listing
-from orchestrator.node.checkpoints.state import State
-from orchestrator.node.config.node import Setting
+from orchestrator.node.checkpoints.listing import FileInfo, Listing
+from orchestrator.node.checkpoints.state import CheckpointState
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.config.topology import Topology
 from orchestrator.node.failure import failure
 from orchestrator.node.follower.loop import Follower
 from orchestrator.node.leader.cluster import Cluster
-from orchestrator.node.leader.coordinator import Command
+from orchestrator.node.leader.coordinator import Coordinator
 from orchestrator.node.leader.job import Leader
 from orchestrator.node.session import attach_leader
 from orchestrator.node.system.clock import Clock
@@ -47,16 +47,16 @@ class Diary:
         self.attempt = 0
         self.verdicts = []
 
-    def rule(self, verdict, **facts):
+    def log_verdict(self, verdict, **facts):
         self.verdicts.append((verdict, facts["restart"]))
 
-    def say(self, *_, **__):
+    def info(self, *_, **__):
         pass
 
     def warn(self, verdict):
         assert verdict.cause != "unknown", verdict
 
-    event = say_verdict = say
+    event = print_verdict = info
 
 
 @dataclass
@@ -84,7 +84,7 @@ class World:
 
 def empty_results():
     """Of any order, on a node with no checkpoints."""
-    opened = {"state": State().to_dict(), "first_attempt": 0, "trained": None}
+    opened = {"state": CheckpointState().to_dict(), "first_attempt": 0, "trained": None}
     surveyed = {"died_after_reading": None, "exited_well_after": None, "linked": []}
     return {**opened, **surveyed, "listing": Listing().to_dict(), "serial": 0, "count": 0, "read": None}
 
@@ -99,7 +99,7 @@ async def empty_answer(verb):
 
 class PlayedWork:
     def __init__(self, world, host):
-        self.on_news = lambda: None
+        self.on_change = lambda: None
         self._world, self._host = world, host
         self._state = RankState(world.hosts.index(host), host, group_size=len(world.hosts))
         self._stopping = False
@@ -125,8 +125,8 @@ class PlayedWork:
             world.settled[self._host] = order.details["outcome"]["state"]
         world.published = world.published or (action == "publish" and order.details["strict"])
         if action == "set_up":
-            return asdict(Facts(0, 1, "2", "code", False, None, {}))
-        files = {"last.pt": Copy(1, self._version, self._version, writes=self._version)} if self._version else {}
+            return asdict(NodeFacts(0, 1, "2", "code", False, None, {}))
+        files = {"last.pt": FileInfo(1, self._version, self._version, writes=self._version)} if self._version else {}
         return {**empty_results(), "listing": Listing(files).to_dict(), "model": ["model.pt"]}
 
     async def answer(self, verb, details):
@@ -149,7 +149,7 @@ class PlayedWork:
         else:
             world.finished.add((self._host, attempt))
             self._state = replace(self._state, finished=True, exit_code=0)
-        self.on_news()
+        self.on_change()
         await asyncio.Event().wait()
 
     async def _finalize(self, attempt):
@@ -208,18 +208,18 @@ class Simulation:
 
     async def _node(self, host, clock):
         topology = Topology(host, self._hosts, "eth0", {}, {})
-        setting = Setting("run", Layout(), self._plan, topology, {}, {}, Path(), None, Path())
+        config = NodeConfig("run", Layout(), self._plan, topology, {}, {}, Path(), None, Path())
 
         def lost(hosts, closed):
             return node_lost(hosts, closed, hosts=self._hosts, procs=1, observer=host, observer_is_cut_off=False)
 
         self.diaries[host] = diary = Diary()
-        self.followers[host] = follower = Follower(setting, PlayedWork(self.world, host), diary, clock, lost)
+        self.followers[host] = follower = Follower(config, PlayedWork(self.world, host), diary, clock, lost)
         if topology.is_leader:
             attach_leader(self._cluster, follower, host)
             leader = Leader(
-                setting,
-                Command(self._cluster, diary, clock, 15, lost),
+                config,
+                Coordinator(self._cluster, diary, clock, 15, lost),
                 lambda _, verb, __: empty_answer(verb),
                 diary,
                 clock,

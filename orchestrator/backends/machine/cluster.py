@@ -24,7 +24,7 @@ _REASON_LIMIT = 1024
 _DRAIN_SECONDS = 10
 
 
-class Cluster:
+class LocalJob:
     def __init__(self, folder: RunFolder, nodes: Nodes) -> None:
         self._folder = folder
         self._nodes = nodes

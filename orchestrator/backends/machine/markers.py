@@ -13,7 +13,7 @@ from orchestrator.contract.layout import UPLOADED_SUFFIX, UPLOADING_SUFFIX
 _EMPTYING_SECONDS = 0.5
 
 
-class Markers:
+class MarkerWriter:
     """Each method that changes a marker returns False if it has to be called again later."""
 
     def __init__(self, root: Path) -> None:

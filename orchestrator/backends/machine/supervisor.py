@@ -18,7 +18,7 @@ from typing import Any
 
 from orchestrator.backends.base import Phase, State
 from orchestrator.backends.machine.backend import backend_of
-from orchestrator.backends.machine.cluster import Cluster
+from orchestrator.backends.machine.cluster import LocalJob
 from orchestrator.backends.machine.files import remove_tree
 from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.backends.machine.log import LogWriter
@@ -42,7 +42,7 @@ class Supervisor:
         self._description = folder.read()
         self._log = LogWriter(folder)
         self._nodes = backend_of(folder).nodes(folder)
-        self._cluster = Cluster(folder, self._nodes)
+        self._cluster = LocalJob(folder, self._nodes)
         self._orders: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._setting_up = False
         self._stop_reason: str | None = None
@@ -111,7 +111,7 @@ class Supervisor:
         if action == "interrupt":
             self._enter("Interrupted", "A simulated spot interruption wipes every disk")
             self._cluster.remove()
-            self._cluster = Cluster(self._folder, self._nodes)
+            self._cluster = LocalJob(self._folder, self._nodes)
             self._set_up()
         elif action == "signal":
             self._cluster.signal(**details)

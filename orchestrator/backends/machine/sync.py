@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from orchestrator.backends.machine.files import files_below
-from orchestrator.backends.machine.markers import Markers
+from orchestrator.backends.machine.markers import MarkerWriter
 from orchestrator.contract.layout import IGNORED_SUFFIX, MARKER_SUFFIXES
 
 _TICK_SECONDS = 0.1
@@ -63,7 +63,7 @@ class CheckpointSync:
         spool.mkdir(parents=True, exist_ok=True)
         self.error: OSError | None = None  # the last one that kept a file from the store
         self._folder, self._store, self._spool = folder, store, spool
-        self._markers = Markers(folder)
+        self._markers = MarkerWriter(folder)
         self._seen = _list(folder).files
         self._stored = dict(self._seen)
         self._uploads: dict[str, _Upload] = {}

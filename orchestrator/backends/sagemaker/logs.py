@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from orchestrator.aws.clients import Aws
 from orchestrator.aws.errors import AwsError
-from orchestrator.aws.following import Follower
+from orchestrator.aws.following import LogTailer
 from orchestrator.aws.logs import JobLog, LogEvent
 from orchestrator.aws.streams import JobStreams
 from orchestrator.aws.training import describe_job
@@ -47,7 +47,7 @@ def follow_lines(
         newest = _newest(aws, job, node, containing, tail, may_search) if tail else []
         start = newest[0].time if newest else _start_of(job)
         log = _log(aws, job, node, containing and [*containing, EVENT_PREFIX], start, may_search)
-        return _follow(aws, job, Follower(log) if isinstance(log, JobLog) else log, 1 if node else job.nodes or 1)
+        return _follow(aws, job, LogTailer(log) if isinstance(log, JobLog) else log, 1 if node else job.nodes or 1)
 
     yield from _as_allowed(follow)
 
@@ -104,7 +104,7 @@ def _take_tail(newest_first: Iterable[LogEvent], tail: Tail) -> list[LogEvent]:
     return [entry[-1] for entry in sorted(kept)]
 
 
-def _follow(aws: Aws, job: Description, follower: Follower | JobStreams, nodes: int) -> Iterator[LogLine | None]:
+def _follow(aws: Aws, job: Description, follower: LogTailer | JobStreams, nodes: int) -> Iterator[LogLine | None]:
     sign_offs: dict[str, str | None] = {}  # by node, the state that its last line gave
     last_news = last_answer = time.monotonic()
     while True:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from orchestrator.job.request.submission import Submission
 
 
-class Finding(NamedTuple):
+class ReviewNote(NamedTuple):
     text: str
     blocks: bool = True
 
@@ -30,7 +30,7 @@ class Finding(NamedTuple):
 def review(aws: Aws, submission: "Submission") -> Review:
     request = submission.request
     output_bucket = split_uri(request["OutputDataConfig"]["S3OutputPath"])[0]
-    checks: dict[str, Callable[[], Iterator[Finding]]] = {
+    checks: dict[str, Callable[[], Iterator[ReviewNote]]] = {
         f"the bucket {output_bucket}": partial(check_bucket, aws, output_bucket, "the job's bucket"),
         "the image": partial(check_image, aws, request["AlgorithmSpecification"].get("TrainingImage", ""), request),
         "the quotas": partial(check_quotas, aws, request),
@@ -64,18 +64,18 @@ def price_of(aws: Aws, fleet: Fleet) -> float | None:
     return total or None
 
 
-def check_bucket(aws: Aws, bucket: str, use: str) -> Iterator[Finding]:
+def check_bucket(aws: Aws, bucket: str, use: str) -> Iterator[ReviewNote]:
     region = bucket_region(aws, bucket)
     if region is None:
-        yield Finding(f"{use}: there is no bucket named {bucket}; check its spelling, or create it")
+        yield ReviewNote(f"{use}: there is no bucket named {bucket}; check its spelling, or create it")
     elif region != aws.region:
-        yield Finding(
+        yield ReviewNote(
             f"{use}: {bucket} is in {region} and the job in {aws.region}; "
             f"set `region: {region}`, or use a bucket in {aws.region}"
         )
 
 
-def check_input(aws: Aws, name: str, uri: str) -> Iterator[Finding]:
+def check_input(aws: Aws, name: str, uri: str) -> Iterator[ReviewNote]:
     # A role that may list only one prefix cannot ask for the region, so the listing comes first.
     try:
         first = list(islice(list_objects(aws, uri, page_size=2), 2))
@@ -84,31 +84,31 @@ def check_input(aws: Aws, name: str, uri: str) -> Iterator[Finding]:
             raise
     else:
         if not first:
-            yield Finding(f"input {name}: there is nothing at {uri}; check its spelling with `aws s3 ls`")
+            yield ReviewNote(f"input {name}: there is nothing at {uri}; check its spelling with `aws s3 ls`")
             return
         if len(first) == 1 and (uri + first[0].name).endswith("/"):
-            yield Finding(f"input {name}: {uri} is an empty folder", blocks=False)
+            yield ReviewNote(f"input {name}: {uri} is an empty folder", blocks=False)
         if siblings := siblings_of(aws, uri):
             text = f"input {name}: SageMaker also downloads {name_some(siblings)}; write {uri}/ for the folder alone"
-            yield Finding(text, blocks=False)
+            yield ReviewNote(text, blocks=False)
     yield from check_bucket(aws, split_uri(uri)[0], f"input {name} ({uri})")
 
 
-def check_image(aws: Aws, image: str, request: dict[str, Any]) -> Iterator[Finding]:
+def check_image(aws: Aws, image: str, request: dict[str, Any]) -> Iterator[ReviewNote]:
     from orchestrator.job.request.images import default_image
 
     access = request["AlgorithmSpecification"].get("TrainingImageConfig", {}).get("TrainingRepositoryAccessMode")
     if not image or access == "Vpc":
         return
     if not ANY_REGISTRY.match(image):
-        yield Finding(
+        yield ReviewNote(
             f"the image {image} is not in a private ECR repository, which SageMaker needs; copy it there with "
             "`orchestrator push --image`, or for a registry in your VPC set "
             "sagemaker.AlgorithmSpecification.TrainingImageConfig"
         )
         return
     if (registry := REGISTRY.match(image)) and registry["region"] != aws.region:
-        yield Finding(
+        yield ReviewNote(
             f"the image is in {registry['region']} and the job in {aws.region}, which SageMaker refuses; "
             f"set `region: {registry['region']}`, or use an image in {aws.region}"
         )
@@ -117,10 +117,10 @@ def check_image(aws: Aws, image: str, request: dict[str, Any]) -> Iterator[Findi
     if image.partition("/")[2] in {default_image("us-east-1", gpu=gpu).partition("/")[2] for gpu in (True, False)}:
         return
     if image_exists(aws, image) is False:
-        yield Finding(f"the image {image} does not exist; check its tag, or push it with `orchestrator push`")
+        yield ReviewNote(f"the image {image} does not exist; check its tag, or push it with `orchestrator push`")
 
 
-def check_quotas(aws: Aws, request: dict[str, Any]) -> Iterator[Finding]:
+def check_quotas(aws: Aws, request: dict[str, Any]) -> Iterator[ReviewNote]:
     resources, spot = request["ResourceConfig"], request.get("EnableManagedSpotTraining", False)
     if "TrainingPlanArn" in resources:  # reserved capacity has quotas of its own
         return
@@ -148,22 +148,22 @@ def check_quotas(aws: Aws, request: dict[str, Any]) -> Iterator[Finding]:
     # SageMaker refuses a whole list for any one type, so each is named, if another would remain without it.
     fixes = [f", or drop {name_some(fleet)} from `instance`" if not all(by_choice) else "" for fleet in fleets]
     yield from map(
-        Finding, dict.fromkeys(text + fix for texts, fix in zip(by_choice, fixes, strict=True) for text in texts)
+        ReviewNote, dict.fromkeys(text + fix for texts, fix in zip(by_choice, fixes, strict=True) for text in texts)
     )
     for name in (quotas.instance_quota_name(instance, spot) for fleet in fleets for instance in fleet):
         if name not in limits:
-            yield Finding(f'the quota "{name}" was not found, so it could not be checked', blocks=False)
+            yield ReviewNote(f'the quota "{name}" was not found, so it could not be checked', blocks=False)
     for text in shortfalls(run_time):
-        yield Finding(f"{text}, or shorten `max_runtime`")
+        yield ReviewNote(f"{text}, or shorten `max_runtime`")
     for text in shortfalls(pools):
-        yield Finding(f"the warm pool {'may' if fleets[1:] else 'will'} not be kept: {text}", blocks=False)
+        yield ReviewNote(f"the warm pool {'may' if fleets[1:] else 'will'} not be kept: {text}", blocks=False)
 
 
-def _run(check: tuple[str, Callable[[], Iterator[Finding]]]) -> list[Finding]:
+def _run(check: tuple[str, Callable[[], Iterator[ReviewNote]]]) -> list[ReviewNote]:
     subject, findings = check
     try:
         return list(findings())
     except AwsError as error:
         if error.kind == "credentials":
             raise
-        return [Finding(f"{subject} could not be checked: {error.brief}", blocks=False)]
+        return [ReviewNote(f"{subject} could not be checked: {error.brief}", blocks=False)]

@@ -6,7 +6,7 @@ import typer
 from orchestrator.cli.options import JsonOption, RegionOption, RunArgument
 from orchestrator.cli.output import Output
 
-_LOCAL_PATIENCE_SECONDS = 10  # most local runs have ended by then
+_LOCAL_TIMEOUT_SECONDS = 10  # most local runs have ended by then
 
 
 def command(
@@ -23,7 +23,7 @@ def command(
     before = found.describe().state
     found.stop()
     with suppress(TimeoutError):
-        found.wait(None if wait else 0 if found.on == "sagemaker" else _LOCAL_PATIENCE_SECONDS)
+        found.wait(None if wait else 0 if found.on == "sagemaker" else _LOCAL_TIMEOUT_SECONDS)
     state = found.describe().state
     if before in FINAL_STATES:
         out.say(f"{found.name} had already {before}.")

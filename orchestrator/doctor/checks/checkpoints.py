@@ -73,9 +73,9 @@ def sync_markers(facts: Facts, synced: Record) -> Outcome:
     if not _uploaded_in_time(facts, synced):
         return _NOTHING_UPLOADED
     if synced["marked_after"] is None:
-        return "differed", f"no `.sagemaker-uploaded` came within {script.SYNC_PATIENCE} s"
+        return "differed", f"no `.sagemaker-uploaded` came within {script.SYNC_TIMEOUT} s"
     if synced["renewed_after"] is None:
-        return "differed", f"that of an overwritten file was not renewed within {script.SYNC_PATIENCE} s"
+        return "differed", f"that of an overwritten file was not renewed within {script.SYNC_TIMEOUT} s"
     return "held", (
         f"came after {synced['marked_after']} s, and {synced['renewed_after']} s after an overwrite; "
         f"that of a deleted file {'stays' if synced['marker_stays'] else 'goes'}"

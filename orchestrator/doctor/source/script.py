@@ -36,7 +36,7 @@ ARTIFACT = "artifact.bin"
 KEPT, REWRITTEN, DELETED, LINK = "kept.log", "rewritten.log", "deleted.log", "link.log"
 IGNORED = "skipped.log.sagemaker-ignore"
 FIRST_TEXT, SECOND_TEXT = "first", "again"  # of one size, so that only the time tells of the change
-SYNC_PATIENCE = 60
+SYNC_TIMEOUT = 60
 
 _STEPS, _STEP_SECONDS = 15, 0.2  # long enough for a first checkpoint to be committed
 
@@ -175,7 +175,7 @@ def _wait_for(condition: Callable[[], bool]) -> float | None:
     """The seconds that it took, or None if it never came true."""
     began = time.monotonic()
     while not condition():
-        if time.monotonic() - began > SYNC_PATIENCE:
+        if time.monotonic() - began > SYNC_TIMEOUT:
             return None
         time.sleep(0.1)
     return round(time.monotonic() - began, 1)

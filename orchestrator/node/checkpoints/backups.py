@@ -12,7 +12,7 @@ from pathlib import Path
 from orchestrator.contract.checkpoints import BACKUP_FOLDER, KEPT_SUFFIX, SavedFile, fingerprint
 from orchestrator.contract.layout import IGNORED_SUFFIX, MARKER_SUFFIXES
 from orchestrator.node.checkpoints.folder import CheckpointFolder
-from orchestrator.node.checkpoints.integrity import stamp_of
+from orchestrator.node.checkpoints.integrity import stat_of
 from orchestrator.node.checkpoints.names import series_of, step_of
 from orchestrator.node.system.hardware import free_bytes
 
@@ -164,7 +164,7 @@ class Backups:
         if (
             self.interrupted
             or not stamp
-            or stamp_of(source) not in (stamp, None)
+            or stat_of(source) not in (stamp, None)
             or not _has(target, file.size, file.fingerprint)
         ):
             target.unlink(missing_ok=True)
@@ -207,9 +207,9 @@ class Backups:
         newest = {file.backup_key for file in self._newest.values()}
         spare = [(key, path) for key, path in self._set_aside.items() if path.name.endswith(IGNORED_SUFFIX)]
         spare += [*self._paths.items(), *((key, self._folder.path / key) for key in self._synced())]
-        in_use = {stamp.inode for name in self._folder.files if (stamp := stamp_of(self._folder.path / name))}
+        in_use = {stamp.inode for name in self._folder.files if (stamp := stat_of(self._folder.path / name))}
         for key, path in sorted(spare, key=lambda item: item[0] in newest):
-            stamp = stamp_of(path)
+            stamp = stat_of(path)
             if stamp and stamp.inode not in in_use and (newest_too or key not in newest):
                 path.unlink()
                 self._paths.pop(key, None)

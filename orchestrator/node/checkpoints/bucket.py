@@ -26,8 +26,8 @@ from orchestrator.contract.checkpoints import (
     manifest_keys,
 )
 from orchestrator.contract.layout import IGNORED_SUFFIX, MARKER_SUFFIXES
-from orchestrator.node.checkpoints.integrity import stamp_of
-from orchestrator.node.checkpoints.state import State
+from orchestrator.node.checkpoints.integrity import stat_of
+from orchestrator.node.checkpoints.state import CheckpointState
 from orchestrator.node.link.transfer import renamed
 
 _FILES_AT_ONCE = 4
@@ -94,16 +94,16 @@ def upload(bucket: Bucket, files: list[dict[str, Any]]) -> dict[str, list[int]]:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 path = Path(shutil.copy(path, f"{folder}/log")) if file["is_log"] else path
-                stamp = stamp_of(path)
+                stamp = stat_of(path)
                 facts = [path.stat().st_size, fingerprint(path), checksum(path)]
                 if file["is_log"] or facts[:2] == file["version"]:
                     bucket.put(path, file["key"])
-                    return (file["key"], facts) if stamp_of(path) == stamp else None
+                    return (file["key"], facts) if stat_of(path) == stamp else None
             except FileNotFoundError:
                 if path.exists():
                     raise
             except Exception:  # boto3 has many ways to say that a file has shrunk
-                if stamp_of(path) == stamp:
+                if stat_of(path) == stamp:
                     raise
         return None
 
@@ -117,7 +117,7 @@ def publish(bucket: Bucket, folder: str, manifest: dict[str, Any] | None, keep: 
             json.dump(manifest, file)
             file.flush()
             bucket.put(Path(file.name), Manifest.from_dict(manifest).key)
-    is_trained = State.load(Path(folder)).trained
+    is_trained = CheckpointState.load(Path(folder)).trained
     results = set(FolderBucket(Path(folder)).keys(RESULTS_FOLDER) if is_trained else ())
     stored = set(bucket.keys(RESULTS_FOLDER))
     _each(lambda key: bucket.put(Path(folder, key), key), results - stored)

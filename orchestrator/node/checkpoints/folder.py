@@ -13,8 +13,8 @@ from pathlib import Path
 from orchestrator.contract.checkpoints import SavedFile, fingerprint
 from orchestrator.contract.layout import MARKER_SUFFIXES
 from orchestrator.node.checkpoints import inotify
-from orchestrator.node.checkpoints.integrity import Stamp, is_whole, mentioned, scan, stamp_of
-from orchestrator.node.checkpoints.listing import Condition, Copy
+from orchestrator.node.checkpoints.integrity import FileStat, is_complete, mentioned, scan, stat_of
+from orchestrator.node.checkpoints.listing import Condition, FileInfo
 from orchestrator.node.checkpoints.names import candidate, is_checkpoint_log, is_note, series_of, step_of
 from orchestrator.node.checkpoints.reads import Reads
 from orchestrator.node.system.processes import open_for_writing
@@ -27,8 +27,8 @@ _MOST_SEARCHED = 64  # files in one look, for the names of other checkpoints
 
 @dataclass
 class _File:
-    stamp: Stamp
-    copy: Copy
+    stamp: FileStat
+    copy: FileInfo
     changed_at: float  # by the kernel's clock, which a rename moves too
     closed_between: tuple[float, float] | None = None  # None while it is open
     was_open: bool = False  # with these very contents
@@ -42,7 +42,7 @@ class CheckpointFolder:
 
     def __init__(self, path: Path, pattern: str | None, judges: bool) -> None:
         self.path = path
-        self.files: dict[str, Copy] = {}  # as of the last look
+        self.files: dict[str, FileInfo] = {}  # as of the last look
         self.folders: list[str] = []
         self.count = 0  # of the files that matter, even if they are too many to follow
         self.lists_all = True
@@ -57,9 +57,11 @@ class CheckpointFolder:
         self._writes: Counter[str] = Counter()  # so far
         self._closes: Counter[str] = Counter()  # since the last look
         self._created: set[str] = set()  # since the last look
-        self._placed: dict[str, tuple[Stamp, int, bool | None]] = {}  # not by the script: when written, whether whole
+        self._placed: dict[
+            str, tuple[FileStat, int, bool | None]
+        ] = {}  # not by the script: when written, whether whole
         self._endings: list[tuple[float, Collection[str] | None]] = []  # with the files that each may have cut short
-        self._interrupted: dict[str, Stamp | None] = {}  # the files that were open at a signal
+        self._interrupted: dict[str, FileStat | None] = {}  # the files that were open at a signal
         self._looked_at = 0.0
         self._news: object = None
         self.note_download(None)
@@ -86,7 +88,7 @@ class CheckpointFolder:
     def note_signal(self) -> None:
         """Before the ranks get one, which may leave a save unfinished however they exit. It does not block."""
         self._interrupted = self._interrupted | {
-            name: stamp_of(self.path / name) for name in open_for_writing(self.path)
+            name: stat_of(self.path / name) for name in open_for_writing(self.path)
         }
 
     def note_ending(self, is_death: bool) -> None:
@@ -96,7 +98,7 @@ class CheckpointFolder:
     def note_placed(self, name: str, file: SavedFile) -> None:
         """The agent put it there, whole."""
         with self._lock:
-            if stamp := stamp_of(self.path / name):
+            if stamp := stat_of(self.path / name):
                 self._placed[name] = stamp, file.written, True
                 self._known.pop(name, None)
 
@@ -112,14 +114,14 @@ class CheckpointFolder:
         with self._lock:
             for name in self._known.keys() & set(names):
                 known, path = self._known[name], self.path / name
-                if stamp_of(path) == known.stamp:
+                if stat_of(path) == known.stamp:
                     os.utime(path)
-                    known.stamp, known.changed_at = stamp_of(path) or known.stamp, os.lstat(path).st_ctime
+                    known.stamp, known.changed_at = stat_of(path) or known.stamp, os.lstat(path).st_ctime
 
-    def stamp_holding(self, name: str, file: SavedFile) -> Stamp | None:
+    def stamp_holding(self, name: str, file: SavedFile) -> FileStat | None:
         """Its stamp, if that version is in place."""
         known = self._known.get(name)
-        holds = known and known.copy.holds(file) and stamp_of(self.path / name) == known.stamp
+        holds = known and known.copy.holds(file) and stat_of(self.path / name) == known.stamp
         return known.stamp if known and holds else None
 
     def was_replaced(self, name: str) -> bool:
@@ -170,7 +172,7 @@ class CheckpointFolder:
                     self._created.add(name)
             return matters
 
-    def _update(self, stamps: Mapping[str, Stamp]) -> None:
+    def _update(self, stamps: Mapping[str, FileStat]) -> None:
         self._known = {name: known for name, known in self._known.items() if name in stamps}
         changed = [
             n
@@ -189,16 +191,16 @@ class CheckpointFolder:
                 self._known[name] = self._describe(name, stamps[name], is_open, closes[name], searched)
         for name in closes.keys() & self._known.keys():  # those that were written again meanwhile count next time
             known = self._known[name]
-            if not known.closed_between or stamp_of(self.path / name) != known.stamp:
+            if not known.closed_between or stat_of(self.path / name) != known.stamp:
                 self._closes[name] += closes[name]
         self._created.clear()
 
-    def _describe(self, name: str, stamp: Stamp, is_open: bool, closes: int, steps: set[str]) -> _File:
+    def _describe(self, name: str, stamp: FileStat, is_open: bool, closes: int, steps: set[str]) -> _File:
         path, before = self.path / name, self._known.get(name)
         placed, written, whole = self._placed.get(name, (None, 0, None))
         if placed != stamp:
             written, whole = max(stamp.modified, 1), None
-        known = _File(stamp, Copy(stamp.size, 0, written, "open", self._writes[name]), 0)
+        known = _File(stamp, FileInfo(stamp.size, 0, written, "open", self._writes[name]), 0)
         known.changed_at = os.lstat(path).st_ctime if written or whole else 0
         if before:
             known.replaced = before.stamp.inode != stamp.inode or (before.replaced and not before.closed_between)
@@ -209,20 +211,20 @@ class CheckpointFolder:
         if is_open or time.time() < known.opening_since + _SLOWEST_OPEN:
             return known
         if path.is_symlink():
-            copy, whole = Copy(0, 0, written, link=self._link_of(path)), True
+            copy, whole = FileInfo(0, 0, written, link=self._link_of(path)), True
         elif is_checkpoint_log(name, self._pattern):
-            copy, whole = Copy(stamp.size, 0, written), True
+            copy, whole = FileInfo(stamp.size, 0, written), True
         else:
-            copy = Copy(stamp.size, fingerprint(path), written, mentions=self._mentions(name, steps))
-            whole = whole or not self._judges or is_whole(path)
-            if stamp_of(path) != stamp:
+            copy = FileInfo(stamp.size, fingerprint(path), written, mentions=self._mentions(name, steps))
+            whole = whole or not self._judges or is_complete(path)
+            if stat_of(path) != stamp:
                 return known
         self._writes[name] += max(closes, 1) if placed != stamp else 0
         known.copy, known.whole = copy._replace(writes=self._writes[name]), whole
         known.closed_between = max(self._looked_at, stamp.modified / 1e9), time.time()
         return known
 
-    def _opening_since(self, name: str, empty: Stamp) -> float:
+    def _opening_since(self, name: str, empty: FileStat) -> float:
         """open() creates or empties a file before it shows among a process's descriptors. 0 if that cannot be told."""
         if self._inotify.misses_events or is_checkpoint_log(name, self._pattern) or (self.path / name).is_symlink():
             return 0

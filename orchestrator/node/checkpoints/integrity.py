@@ -16,13 +16,13 @@ _ZIP_TAIL = 22 + (1 << 16)  # its last record, and the longest comment
 _LARGEST_HEADER = 128 << 20
 
 
-class Stamp(NamedTuple):
+class FileStat(NamedTuple):
     size: int
     modified: int  # nanoseconds
     inode: int
 
 
-def scan(folder: Path) -> tuple[dict[str, Stamp], list[str]]:
+def scan(folder: Path) -> tuple[dict[str, FileStat], list[str]]:
     """The user's files and links, and folders, without SageMaker's markers and what has a temporary name."""
     files, folders = {}, [""]
     for parent in folders:
@@ -40,21 +40,21 @@ def scan(folder: Path) -> tuple[dict[str, Stamp], list[str]]:
                 continue
             if entry.is_dir(follow_symlinks=False):
                 folders.append(name)
-            elif (entry.is_symlink() or entry.is_file()) and (stamp := stamp_of(entry.path)):
+            elif (entry.is_symlink() or entry.is_file()) and (stamp := stat_of(entry.path)):
                 files[name] = stamp
     return files, folders[1:]
 
 
-def stamp_of(path: Path | str) -> Stamp | None:
+def stat_of(path: Path | str) -> FileStat | None:
     """Of a link itself."""
     try:
         status = os.lstat(path)
     except OSError:
         return None
-    return Stamp(status.st_size, status.st_mtime_ns, status.st_ino)
+    return FileStat(status.st_size, status.st_mtime_ns, status.st_ino)
 
 
-def is_whole(path: Path) -> bool | None:
+def is_complete(path: Path) -> bool | None:
     """Whether the file is as long as its own header or ending says. None where its format does not tell."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size

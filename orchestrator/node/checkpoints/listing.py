@@ -12,7 +12,7 @@ from orchestrator.node.checkpoints.names import candidate, is_checkpoint_log
 Condition = Literal["open", "unsure", "closed", "torn"]
 
 
-class Copy(NamedTuple):
+class FileInfo(NamedTuple):
     """One node's present version of a file or a link."""
 
     size: int
@@ -41,7 +41,7 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True)
 class Listing:
-    files: dict[str, Copy] = field(default_factory=dict)
+    files: dict[str, FileInfo] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
     backups: list[str] = field(default_factory=list)  # by `SavedFile.backup_key`
     is_whole: bool = True  # false if the files were too many to list
@@ -51,16 +51,16 @@ class Listing:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Listing":
-        files = {name: Copy._make([*copy[:-1], tuple(copy[-1])]) for name, copy in values["files"].items()}
+        files = {name: FileInfo._make([*copy[:-1], tuple(copy[-1])]) for name, copy in values["files"].items()}
         return cls(files, values["folders"], values["backups"], values["is_whole"])
 
 
 Listings = Mapping[str, Listing]  # by host, the leader first
 
 
-def merge(listings: Listings) -> dict[str, tuple[str, Copy]]:
+def merge(listings: Listings) -> dict[str, tuple[str, FileInfo]]:
     """The folder as a shared disk would have it: the last writer's copy of each name, unless only others' are whole."""
-    best: dict[str, tuple[str, Copy]] = {}
+    best: dict[str, tuple[str, FileInfo]] = {}
     for host, listing in listings.items():
         for name, copy in listing.files.items():
             if name not in best or _rank(copy) > _rank(best[name][1]):
@@ -68,5 +68,5 @@ def merge(listings: Listings) -> dict[str, tuple[str, Copy]]:
     return best
 
 
-def _rank(copy: Copy) -> tuple[bool, int]:
+def _rank(copy: FileInfo) -> tuple[bool, int]:
     return copy.condition not in ("open", "torn"), copy.written

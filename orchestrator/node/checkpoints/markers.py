@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable
 
 from orchestrator.contract.layout import MARKER_SUFFIXES, STATE_FOLDER, UPLOADED_SUFFIX, UPLOADING_SUFFIX
 from orchestrator.node.checkpoints.folder import CheckpointFolder
-from orchestrator.node.checkpoints.integrity import stamp_of
+from orchestrator.node.checkpoints.integrity import stat_of
 
 _SETTLED_AFTER = 0.3  # the upload of an older version may end after the file has changed
-_PATIENCE, _LONGEST = 30.0, 3600.0  # without a sign of the sync, and in all
+_TIMEOUT, _LONGEST = 30.0, 3600.0  # without a sign of the sync, and in all
 
 
 class Markers:
     def __init__(self, folder: CheckpointFolder, is_announced: bool) -> None:
         self.is_synced = is_announced  # a marker shows it too
         self._folder = folder
-        self._inherited = {name: stamp_of(folder.path / name) for name in self._own_files()}
+        self._inherited = {name: stat_of(folder.path / name) for name in self._own_files()}
         self._given_up = False
 
     def uploaded_at(self, names: Iterable[str]) -> dict[str, float]:
@@ -25,7 +25,7 @@ class Markers:
         times = {}
         for name in names:
             path = self._folder.path / name
-            stamp, marker = stamp_of(path), stamp_of(f"{path}{UPLOADED_SUFFIX}")
+            stamp, marker = stat_of(path), stat_of(f"{path}{UPLOADED_SUFFIX}")
             is_uploading = os.path.lexists(f"{path}{UPLOADING_SUFFIX}")
             self.is_synced |= bool(marker) or is_uploading
             if not stamp:
@@ -51,7 +51,7 @@ class Markers:
             if done or any(os.path.lexists(f"{self._folder.path / name}{UPLOADING_SUFFIX}") for name in left):
                 moved_at = time.monotonic()
             now = time.monotonic()
-            self._given_up |= bool(left) and (now - moved_at > _PATIENCE or now - began > _LONGEST or is_too_late())
+            self._given_up |= bool(left) and (now - moved_at > _TIMEOUT or now - began > _LONGEST or is_too_late())
             if not self.is_synced or self._given_up:
                 break
             await asyncio.sleep(0.05 if left else 0)

@@ -7,8 +7,8 @@ from pathlib import Path
 from orchestrator.contract.checkpoints import KEPT_SUFFIX
 from orchestrator.contract.layout import STATE_FOLDER
 from orchestrator.contract.resume import candidate_of
-from orchestrator.node.checkpoints.integrity import is_whole
-from orchestrator.node.checkpoints.names import is_descriptive
+from orchestrator.node.checkpoints.integrity import is_complete
+from orchestrator.node.checkpoints.names import is_sidecar
 from orchestrator.node.checkpoints.state import copy_whole
 
 _WHOLE = f"{STATE_FOLDER}/whole"
@@ -24,7 +24,7 @@ def put_back_whole_copies(folder: Path, pattern: str | None) -> list[str]:
         return (candidate_of(name, pattern) or name) if pattern else os.path.dirname(name)
 
     torn = [name for name in kept if _is_shorter(folder / name, kept[name])]
-    checkpoints = {checkpoint(name) for name in torn if not is_descriptive(name)}
+    checkpoints = {checkpoint(name) for name in torn if not is_sidecar(name)}
     names = [name for name in kept if name in torn or checkpoint(name) in checkpoints]
     for name in names:
         copy_whole(kept[name], folder / name)
@@ -36,5 +36,5 @@ def remove_whole_copies(folder: Path) -> None:
 
 
 def _is_shorter(path: Path, kept: Path) -> bool:
-    whole, size, before = is_whole(path), path.stat().st_size, kept.stat().st_size
+    whole, size, before = is_complete(path), path.stat().st_size, kept.stat().st_size
     return whole is False or (whole is None and size < 0.9 * before and (not size or before >= 4096))

@@ -33,7 +33,7 @@ def is_log(name: str) -> bool:
 
 
 @lru_cache(_REMEMBERED)
-def is_descriptive(name: str) -> bool:
+def is_sidecar(name: str) -> bool:
     """Such a file may be written long before or after the checkpoint beside it."""
     return is_note(name) or name.endswith((".json", ".txt"))
 

@@ -14,13 +14,13 @@ from typing import Any
 from orchestrator.contract.checkpoints import SavedFile
 from orchestrator.contract.layout import IGNORED_SUFFIX, MARKER_SUFFIXES, STATE_FOLDER
 from orchestrator.contract.names import name_some
-from orchestrator.diagnosis.silence import patience
+from orchestrator.diagnosis.silence import heartbeat_timeout
 from orchestrator.node.checkpoints.backups import Backups
 from orchestrator.node.checkpoints.folder import CheckpointFolder
-from orchestrator.node.checkpoints.integrity import stamp_of
+from orchestrator.node.checkpoints.integrity import stat_of
 from orchestrator.node.checkpoints.names import is_log, step_of
 from orchestrator.node.checkpoints.state import copy_whole
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
 from orchestrator.node.link import transfer, wire
 from orchestrator.node.log.console import Console
@@ -29,16 +29,21 @@ from orchestrator.node.system.hardware import free_bytes
 
 class Restoring:
     def __init__(
-        self, setting: Setting, folder: CheckpointFolder, backups: Backups, console: Console, dialler: wire.Dialler
+        self,
+        config: NodeConfig,
+        folder: CheckpointFolder,
+        backups: Backups,
+        console: Console,
+        connector: wire.Connector,
     ) -> None:
-        self._plan = setting.plan
-        self._host = setting.topology.host
-        self._is_leader = setting.topology.is_leader
+        self._plan = config.plan
+        self._host = config.topology.host
+        self._is_leader = config.topology.is_leader
         self._folder = folder
         self._path = folder.path
         self._backups = backups
         self._console = console
-        self._dialler = dialler
+        self._connector = connector
         self._put_back_names: list[str] = []
 
     async def restore(self, lacking: Mapping[str, SavedFile], needed: Collection[int], set_aside: list[str]) -> None:
@@ -49,7 +54,7 @@ class Restoring:
         self._put_back_names = []
         here = await asyncio.to_thread(lambda: {name for name in lacking if self._put_back(name, lacking[name])})
         if self._put_back_names:
-            self._console.say(f"back in place from the backup: {name_some(self._put_back_names)}")
+            self._console.info(f"back in place from the backup: {name_some(self._put_back_names)}")
         wanted = {name: file for name, file in lacking.items() if name not in here}
         if shortage := self._shortage(wanted):
             raise failure("disk-full", self._host, shortage)
@@ -131,7 +136,7 @@ class Restoring:
         return True
 
     def _shortage(self, wanted: Mapping[str, SavedFile]) -> str:
-        here = {name: stamp.size if (stamp := stamp_of(self._path / name)) else 0 for name in wanted}
+        here = {name: stamp.size if (stamp := stat_of(self._path / name)) else 0 for name in wanted}
         growth = sum(max(file.size - here[name], 0) for name, file in wanted.items())
         needed = growth + max((min(file.size, here[name]) for name, file in wanted.items()), default=0)
         self._backups.free(needed) if needed else None
@@ -141,11 +146,11 @@ class Restoring:
 
     async def _fetch_from(self, host: str, wanted: list[tuple[str, SavedFile]]) -> None:
         """It tries for longer than the leader waits for a silent node, so that a dead source is named as such."""
-        deadline = time.monotonic() + patience(self._plan.hang_timeout) + 10
+        deadline = time.monotonic() + heartbeat_timeout(self._plan.hang_timeout) + 10
         while wanted:
             count = len(wanted)
             try:
-                connection, _ = await self._dialler.dial(host, "files")
+                connection, _ = await self._connector.connect(host, "files")
                 try:
                     await asyncio.to_thread(self._fetch, connection, wanted)
                 finally:
@@ -156,7 +161,7 @@ class Restoring:
                     wanted.pop()
                     continue
                 if len(wanted) < count:
-                    deadline = time.monotonic() + patience(self._plan.hang_timeout) + 10
+                    deadline = time.monotonic() + heartbeat_timeout(self._plan.hang_timeout) + 10
                 full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
                 if full or isinstance(error, transfer.OutsideFolder) or time.monotonic() > deadline:
                     what = f"cannot fetch {wanted[-1][0]} from {host}: {wire.describe(error)}"

@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator.contract.checkpoints import KEPT_SUFFIX, RESULTS_FOLDER, STATE_KEY, STATE_VERSION, Manifest
 from orchestrator.contract.layout import IGNORED_SUFFIX, STATE_FOLDER, Layout
-from orchestrator.node.checkpoints.integrity import is_whole, stamp_of
+from orchestrator.node.checkpoints.integrity import is_complete, stat_of
 from orchestrator.node.checkpoints.names import is_log
 from orchestrator.node.failure import failure
 from orchestrator.node.link.transfer import renamed
@@ -21,7 +21,7 @@ from orchestrator.node.system.hardware import free_bytes
 
 
 @dataclass
-class State:
+class CheckpointState:
     run: str = ""
     attempt: int = 0
     order: list[str] = field(default_factory=list)  # version 1 recorded only the names of checkpoints, oldest first
@@ -34,7 +34,7 @@ class State:
     transport: str = ""  # once the default has failed
 
     @classmethod
-    def load(cls, folder: Path) -> "State":
+    def load(cls, folder: Path) -> "CheckpointState":
         """A file that cannot be read costs only what it remembered."""
         try:
             values = json.loads((folder / STATE_KEY).read_bytes())
@@ -46,7 +46,7 @@ class State:
             return cls()
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "State":
+    def from_dict(cls, values: Mapping[str, Any]) -> "CheckpointState":
         known = {each.name: values[each.name] for each in fields(cls) if each.name in values}
         return cls(**{**known, "commits": list(map(Manifest.from_dict, values.get("commits", ())))})
 
@@ -80,10 +80,10 @@ def stash_results(
     drop_results(layout)
     paths = [layout.model / name for name in list_files(layout.model)]
     paths += [layout.output / name for name in list_files(layout.output) if not is_log(name)]
-    results = {os.path.relpath(path, layout.root): stamp.size for path in paths if (stamp := stamp_of(path.resolve()))}
+    results = {os.path.relpath(path, layout.root): stamp.size for path in paths if (stamp := stat_of(path.resolve()))}
     if sum(results.values()) >= min((free_bytes(layout.checkpoints) or 0) / 3, most_bytes):
         return None  # `finalize` needs the room more, or the sync may not bear it
-    sizes = {name: stamp.size for name in checkpoint_files if (stamp := stamp_of(layout.checkpoints / name))}
+    sizes = {name: stamp.size for name in checkpoint_files if (stamp := stat_of(layout.checkpoints / name))}
     try:
         for name, size in results.items():
             copy_whole(layout.root / name, layout.checkpoints / _stashed(name))
@@ -103,11 +103,11 @@ def recover_results(layout: Layout, trained: dict[str, Any] | None, command: str
     if not trained or trained["command"] != command:
         return False
     for name, size in trained["sizes"].items():
-        stamp = stamp_of(layout.checkpoints / name)
+        stamp = stat_of(layout.checkpoints / name)
         # `finalize` may have rewritten a checkpoint, but nothing touches our own copies.
         if not stamp or (name.startswith(STATE_FOLDER) and stamp.size != size):
             return False
-        if stamp.size != size and is_whole(layout.checkpoints / name) is False:
+        if stamp.size != size and is_complete(layout.checkpoints / name) is False:
             return False
     for name in trained["results"]:
         target = Path(os.path.normpath(layout.root / name))

@@ -21,15 +21,15 @@ from orchestrator.node.checkpoints.listing import Listing
 from orchestrator.node.checkpoints.markers import Markers
 from orchestrator.node.checkpoints.names import is_log
 from orchestrator.node.checkpoints.restoring import Restoring
-from orchestrator.node.checkpoints.state import State, drop_results, recover_results, stash_results
+from orchestrator.node.checkpoints.state import CheckpointState, drop_results, recover_results, stash_results
 from orchestrator.node.checkpoints.uploads import Uploads, move_to_the_large_volume
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
 from orchestrator.node.link import wire
 from orchestrator.node.log.console import Console
 from orchestrator.node.system.clock import wait_for
 from orchestrator.node.system.files import list_files
-from orchestrator.node.system.processes import Children
+from orchestrator.node.system.processes import ProcessManager
 
 _SAVE_GRACE = 3.0
 _LONGEST_POLL = 20.0
@@ -38,21 +38,23 @@ Answer = dict[str, Any]
 Packed = dict[str, dict[str, Any]]  # files, as in a manifest
 
 
-class CheckpointStore:
-    def __init__(self, setting: Setting, children: Children, console: Console, dialler: wire.Dialler) -> None:
+class NodeCheckpoints:
+    def __init__(
+        self, config: NodeConfig, children: ProcessManager, console: Console, connector: wire.Connector
+    ) -> None:
         self.is_too_late: Callable[[], bool] = lambda: False  # to wait for uploads
-        self._setting = setting
-        self._plan = plan = setting.plan
+        self._config = config
+        self._plan = plan = config.plan
         self._console = console
-        self._path = setting.layout.checkpoints
-        if plan.checkpoint_sync != "sagemaker" and str(setting.layout.root) == SAGEMAKER_ROOT:
+        self._path = config.layout.checkpoints
+        if plan.checkpoint_sync != "sagemaker" and str(config.layout.root) == SAGEMAKER_ROOT:
             move_to_the_large_volume(self._path)
         self.folder = CheckpointFolder(self._path, plan.resume_from, plan.checkpoint_guard)
-        self.state = State.load(self._path)
-        self._backups = Backups(self.folder, setting.scratch, plan.resume_from, self._warn_of_room)
-        self._restoring = Restoring(setting, self.folder, self._backups, console, dialler)
-        self._markers = Markers(self.folder, setting.layout.checkpoint_config.exists())
-        self._uploads = Uploads(setting, children)
+        self.state = CheckpointState.load(self._path)
+        self._backups = Backups(self.folder, config.scratch, plan.resume_from, self._warn_of_room)
+        self._restoring = Restoring(config, self.folder, self._backups, console, connector)
+        self._markers = Markers(self.folder, config.layout.checkpoint_config.exists())
+        self._uploads = Uploads(config, children)
         self._in_store: Answer = {}
         self._resting = threading.Event()
         self._resting.set()
@@ -64,7 +66,7 @@ class CheckpointStore:
 
     @property
     def first_attempt(self) -> int:
-        return self.state.attempt + 1 if self.state.run == self._setting.run else 0
+        return self.state.attempt + 1 if self.state.run == self._config.run else 0
 
     async def open(self) -> Answer:
         """Gets what an earlier container or run has left. The leader's answer has its state."""
@@ -73,8 +75,8 @@ class CheckpointStore:
         if self._plan.checkpoint_guard and not self.state.commits:
             for name in await asyncio.to_thread(migration.put_back_whole_copies, self._path, self._plan.resume_from):
                 await asyncio.to_thread(self.folder.note_download, None)
-                self._console.say(f"{name} was torn; its last whole copy is back in place")
-        if not self._setting.topology.is_leader:
+                self._console.info(f"{name} was torn; its last whole copy is back in place")
+        if not self._config.topology.is_leader:
             return {}
         return {"state": self.state.to_dict(), "first_attempt": self.first_attempt, **self._in_store}
 
@@ -137,20 +139,20 @@ class CheckpointStore:
         """It blocks. Without room for the record, an interruption leads back to the last checkpoint instead."""
         is_risky = self._plan.checkpoint_sync == "sagemaker" and not self._plan.spot
         most = 0 if self._plan.checkpoint_sync == "off" else LARGE_FOR_SAGEMAKER if is_risky else math.inf
-        self.state.trained = stash_results(self._setting.layout, command, files, most)
+        self.state.trained = stash_results(self._config.layout, command, files, most)
         self.state.save(self._path)
         return self.state.trained
 
     def recover_trained(self, command: str) -> bool:
         """It blocks."""
-        return recover_results(self._setting.layout, self.state.trained, command)
+        return recover_results(self._config.layout, self.state.trained, command)
 
     async def close(self) -> None:
         left = await self._markers.flush(self.is_too_late) if self._plan.checkpoint_sync == "sagemaker" else []
         if left := [name for name in left if not is_log(name)]:
-            summary = f"{self._setting.topology.host}: SageMaker has not confirmed the upload of {name_some(left)}"
+            summary = f"{self._config.topology.host}: SageMaker has not confirmed the upload of {name_some(left)}"
             advice = "`checkpoints: {sync: agent}` uploads the newest checkpoint first, and whole or not at all."
-            self._console.warn(blame_nodes("checkpoint-sync", [self._setting.topology.host], summary, advice=advice))
+            self._console.warn(blame_nodes("checkpoint-sync", [self._config.topology.host], summary, advice=advice))
         await asyncio.to_thread(self._backups.remove_all)
 
     async def _answer_listing(self, after: int) -> Answer | None:
@@ -185,11 +187,11 @@ class CheckpointStore:
 
     async def _answer_write_state(self, state: Answer, forget_trained: bool = False) -> Answer:
         """Not before the first file: scripts take a folder that is not empty for a sign to resume."""
-        self.state = State.from_dict(state)
+        self.state = CheckpointState.from_dict(state)
         if is_written := bool(self.folder.files or self.state.commits or (self._path / STATE_FOLDER).exists()):
             await asyncio.to_thread(self.state.save, self._path)
         if forget_trained:
-            await asyncio.to_thread(drop_results, self._setting.layout)
+            await asyncio.to_thread(drop_results, self._config.layout)
         return {"written": is_written}
 
     async def _answer_upload(self, number: int, files: Packed) -> Answer:
@@ -216,14 +218,14 @@ class CheckpointStore:
         return found
 
     async def _download(self) -> None:
-        topology = self._setting.topology
+        topology = self._config.topology
         self._in_store = await self._uploads.run("download", folder=str(self._path), is_leader=topology.is_leader)
         manifest = self._in_store["manifest"] and Manifest.from_dict(self._in_store["manifest"])
         if self._in_store["damaged"] and not manifest:
             what = f"no stored checkpoint is whole: {name_some(self._in_store['damaged'])}"
             raise failure("checkpoint-damaged", topology.host, what)
         await asyncio.to_thread(self.folder.note_download, manifest.files if manifest else None)
-        self.state = State.load(self._path)
+        self.state = CheckpointState.load(self._path)
         self.state.commits = [manifest] if manifest else self.state.commits
 
     def _listing(self, backups: list[str] | None = None) -> Answer:
@@ -232,7 +234,7 @@ class CheckpointStore:
         return {"serial": serial, "listing": listing.to_dict(), "count": folder.count, "read": folder.was_read}
 
     def _linked_from_the_model(self) -> list[str]:
-        model, folder = self._setting.layout.model, f"{self._path.resolve()}/"
+        model, folder = self._config.layout.model, f"{self._path.resolve()}/"
         targets = (os.path.realpath(model / name) for name in list_files(model) if (model / name).is_symlink())
         return [target.removeprefix(folder) for target in targets if target.startswith(folder)]
 
@@ -258,6 +260,6 @@ class CheckpointStore:
 
     def _warn_of_room(self, what: str) -> None:
         if not self._has_warned:
-            self._has_warned, host = True, self._setting.topology.host
+            self._has_warned, host = True, self._config.topology.host
             advice = "A kill during the next save may now cost that checkpoint. Raise `volume_size`, or keep fewer."
             self._console.warn(blame_nodes("disk-full", [host], f"{host}: {what}", advice=advice))

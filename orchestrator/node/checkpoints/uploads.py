@@ -13,18 +13,18 @@ from typing import Any
 from orchestrator.contract.checkpoints import STORE_VARIABLE, UPLOAD_FOLDER, SavedFile
 from orchestrator.diagnosis.exits import how_it_ended
 from orchestrator.diagnosis.tracebacks import last_error
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure, failure
 from orchestrator.node.system.hardware import free_bytes
-from orchestrator.node.system.processes import Children
+from orchestrator.node.system.processes import ProcessManager
 
 _MAIN = "import sys; sys.path.insert(0, sys.argv.pop()); from orchestrator.node.checkpoints.bucket import main; main()"
 _WITHOUT_IT = "or set `checkpoints: {sync: sagemaker}`."
 
 
 class Uploads:
-    def __init__(self, setting: Setting, children: Children) -> None:
-        self._setting = setting
+    def __init__(self, config: NodeConfig, children: ProcessManager) -> None:
+        self._config = config
         self._children = children
 
     async def upload(self, number: int, files: Mapping[str, tuple[SavedFile, Path]]) -> dict[str, list[Any]]:
@@ -39,11 +39,11 @@ class Uploads:
 
     async def run(self, verb: str, **details: Any) -> Any:
         """Raises JobFailure."""
-        host, path = self._setting.topology.host, self._setting.scratch / f"request-{uuid.uuid4().hex}"
+        host, path = self._config.topology.host, self._config.scratch / f"request-{uuid.uuid4().hex}"
         if not (store := os.environ.get(STORE_VARIABLE)):
             raise failure("bad-config", host, f"checkpoints.sync is agent, but {STORE_VARIABLE} is not set")
         # Our scratch folder, so that the temporary files of a process that is killed go too.
-        environment = {**os.environ, "TMPDIR": str(self._setting.scratch)}
+        environment = {**os.environ, "TMPDIR": str(self._config.scratch)}
         try:
             path.write_text(json.dumps({"verb": verb, **details}))
             command = [sys.executable, "-c", _MAIN, store, str(path), str(Path(__file__).parents[3])]

@@ -21,7 +21,7 @@ _LONGEST_VARIABLE = 120_000  # Linux starts no program with one of 128 KB
 
 
 @dataclass
-class Setting:
+class NodeConfig:
     run: str
     layout: Layout
     plan: Plan

@@ -10,22 +10,22 @@ from typing import Any, Protocol
 
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import RankState, blame_nodes
-from orchestrator.diagnosis.silence import JOIN_PATIENCE, Contact
-from orchestrator.node.config.node import Setting
+from orchestrator.diagnosis.silence import JOIN_TIMEOUT, Contact
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.link.wire import HEARTBEAT, describe
-from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.log.bugs import BugReporter
 from orchestrator.node.log.console import Console
-from orchestrator.node.messages import Order, Report
-from orchestrator.node.outcome import SPOT_PATIENCE, Outcome
-from orchestrator.node.system.clock import Bell, Clock, cancel
+from orchestrator.node.messages import NodeReport, Order
+from orchestrator.node.outcome import SPOT_TIMEOUT, Outcome
+from orchestrator.node.system.clock import Clock, Wakeup, cancel
 
 _OWN_ORDER = -1  # no leader's, so that a late report on it is not taken for an answer
 _ENDING_ACTIONS = ("halt", "survey", "restore", "publish", "settle")
 
 
 class Work(Protocol):
-    on_news: Callable[[], None]
+    on_change: Callable[[], None]
 
     async def carry_out(self, order: Order) -> dict[str, Any]: ...
 
@@ -38,18 +38,18 @@ class Work(Protocol):
 
 class Follower:
     def __init__(
-        self, setting: Setting, work: Work, console: Console, clock: Clock, lost: Callable[[list[str], bool], Verdict]
+        self, config: NodeConfig, work: Work, console: Console, clock: Clock, lost: Callable[[list[str], bool], Verdict]
     ) -> None:
-        self.report = Report()
+        self.report = NodeReport()
         self.send_now: Callable[[], None] = lambda: None
-        self._setting = setting
+        self._config = config
         self._work = work
         self._console = console
         self._clock = clock
         self._lost = lost
-        self._bugs = Bugs(console, setting.topology.host)
+        self._bugs = BugReporter(console, config.topology.host)
         self._bug: Exception | None = None
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._order = Order()
         self._task: asyncio.Task[None] | None = None
         self._outcome: Outcome | None = None
@@ -58,13 +58,13 @@ class Follower:
         self._heard_at = clock.now()
         self._closed = False
         self._trouble: BaseException = EOFError()
-        work.on_news = self._bell.ring
+        work.on_change = self._wakeup.set
 
     def hear(self, order: Order | None) -> None:
         """None is a heartbeat."""
         if order and order.number >= self._order.number and order != self._order:
             self._order = order
-            self._bell.ring()
+            self._wakeup.set()
         self._joined, self._heard_at, self._closed = True, self._clock.now(), False
 
     def lose(self, trouble: BaseException, closed: bool) -> None:
@@ -74,11 +74,11 @@ class Follower:
         self._stopping = True
         if not self._outcome:
             self._work.begin_stop()
-        self._bell.ring()
+        self._wakeup.set()
 
     def give_up(self, bug: Exception) -> None:
         self._bug = bug
-        self._bell.ring()
+        self._wakeup.set()
 
     async def follow(self) -> Outcome:
         try:
@@ -98,11 +98,11 @@ class Follower:
             self._tell(ranks=self._work.ranks(order.inspect) if order.action == "train" else [])
             if self._leader_is_lost():
                 return await self._end_alone()
-            await self._bell.wait(HEARTBEAT)
+            await self._wakeup.wait(HEARTBEAT)
 
     async def _obey(self, order: Order) -> None:
         await cancel(self._task)
-        self.report = Report(self.report.serial + 1, order.number, stopping=self._stopping)
+        self.report = NodeReport(self.report.serial + 1, order.number, stopping=self._stopping)
         self._console.attempt = order.attempt
         if order.action == "settle":
             self._outcome = Outcome.from_dict(order.details["outcome"])
@@ -116,7 +116,7 @@ class Follower:
             self._tell(failure=failure.verdict)
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            host = self._setting.topology.host
+            host = self._config.topology.host
             summary = self._console.redact(
                 f"{host}: the agent could not {order.action}: {type(error).__name__}: {error}"
             )
@@ -135,16 +135,16 @@ class Follower:
         if self._stopping or self._outcome:
             return contact.is_out_of_reach
         if not self._joined:
-            return contact.silent_for >= JOIN_PATIENCE
+            return contact.silent_for >= JOIN_TIMEOUT
         ranks_work = any(state.working for state in self.report.ranks)
-        contact = replace(contact, silent_for=contact.silent_for - SPOT_PATIENCE * self._setting.plan.spot)
-        return contact.is_lost(self._setting.plan.hang_timeout, ranks_work)
+        contact = replace(contact, silent_for=contact.silent_for - SPOT_TIMEOUT * self._config.plan.spot)
+        return contact.is_lost(self._config.plan.hang_timeout, ranks_work)
 
     async def _end_alone(self) -> Outcome:
         outcome = self._outcome or (Outcome("stopped") if self._stopping else Outcome("failed", self._own_verdict()))
         if not self._outcome:
             if outcome.verdict:
-                self._console.rule(outcome.verdict, restart=False, reason="the leader is out of reach")
+                self._console.log_verdict(outcome.verdict, restart=False, reason="the leader is out of reach")
             await self._obey(Order(_OWN_ORDER, "settle", self._order.attempt, self._own_settlement(outcome)))
         if self._task:
             await self._task
@@ -161,7 +161,7 @@ class Follower:
             return self._outcome
         outcome = Outcome("stopped") if self._stopping else Outcome("failed", self._bugs.verdict(task, bug))
         if outcome.verdict:
-            self._console.rule(outcome.verdict, restart=False, reason="the agent cannot go on")
+            self._console.log_verdict(outcome.verdict, restart=False, reason="the agent cannot go on")
         steps = {"halt": {"stop": self._stopping}, "publish": {"strict": False}}
         for action, details in (*steps.items(), ("settle", self._own_settlement(outcome))):
             with self._bugs.shown(action):
@@ -169,11 +169,11 @@ class Follower:
         return outcome
 
     def _own_settlement(self, outcome: Outcome) -> dict[str, Any]:
-        keeps_model = self._setting.topology.is_leader or self._setting.plan.model_from == "all"
+        keeps_model = self._config.topology.is_leader or self._config.plan.model_from == "all"
         return {"outcome": outcome.to_dict(), "keep": None if keeps_model else [], "drop": []}
 
     def _own_verdict(self) -> Verdict:
-        topology = self._setting.topology
+        topology = self._config.topology
         if self._joined:
             return self._lost([topology.leader], self._closed)
         cause = "host-unresolved" if isinstance(self._trouble, socket.gaierror) else "rendezvous-timeout"

@@ -15,12 +15,12 @@ from orchestrator.contract.commands import is_python, parse_train
 from orchestrator.contract.layout import SECRETS_VARIABLE
 from orchestrator.diagnosis.exits import step_failure
 from orchestrator.diagnosis.tracebacks import last_error
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.config.toolkit import toolkit_requirements
 from orchestrator.node.failure import JobFailure, failure
 from orchestrator.node.log.console import Console
 from orchestrator.node.log.relay import OutputRelay
-from orchestrator.node.system.processes import Child, Children, send_signal
+from orchestrator.node.system.processes import Child, ProcessManager, send_signal
 from orchestrator.node.system.programs import check_shebang, find_program
 
 # These run in a process of their own, with the image's boto3.
@@ -45,11 +45,11 @@ print("\\nvalue=" + json.dumps(value))
 
 
 class Steps:
-    def __init__(self, setting: Setting, children: Children, console: Console) -> None:
-        self._setting = setting
+    def __init__(self, config: NodeConfig, children: ProcessManager, console: Console) -> None:
+        self._config = config
         self._children = children
         self._console = console
-        self._host = setting.topology.host
+        self._host = config.topology.host
         self._current: Child | None = None
         self._terminating = False
         self._relays: list[OutputRelay] = []
@@ -73,43 +73,43 @@ class Steps:
         elif words[0] == "-m" or words[0].endswith(".py"):
             words = [sys.executable, *words]
         else:
-            program = find_program(words[0], self._setting.folder, environment) or words[0]
+            program = find_program(words[0], self._config.folder, environment) or words[0]
             check_shebang(program, words[0], self._host)
             words = [program, *words[1:]]
         try:
-            self._current = child = self._children.start(words, environment, self._setting.folder)
+            self._current = child = self._children.start(words, environment, self._config.folder)
         except OSError as error:
             raise failure("step-failed", self._host, f"{name} cannot start {words[0]}: {error.strerror}") from None
         self._relays.append(relay := OutputRelay(self._console, name, [child.output]))
         exit_code = await asyncio.shield(child.exited)
         tail = await asyncio.to_thread(relay.tail, 2 if exit_code else 0.1)  # its last lines go before the next step's
         if exit_code:
-            raise JobFailure(step_failure(name, self._host, exit_code, tail, str(self._setting.folder)))
+            raise JobFailure(step_failure(name, self._host, exit_code, tail, str(self._config.folder)))
 
     async def unpack_source(self) -> None:
-        setting = self._setting
-        if not (archive := setting.source):
+        config = self._config
+        if not (archive := config.source):
             return
         if archive.startswith("s3://"):
-            uri, archive = archive, str(setting.scratch / "source.tar.gz")
+            uri, archive = archive, str(config.scratch / "source.tar.gz")
             exit_code, said = await self._children.capture([sys.executable, "-c", _DOWNLOAD, uri, archive], 3600)
             if exit_code:
                 raise failure("step-failed", self._host, f"cannot download {uri}: {last_error(said.splitlines())}")
         try:
-            await asyncio.to_thread(_unpack, archive, setting.folder)
+            await asyncio.to_thread(_unpack, archive, config.folder)
         except (tarfile.TarError, EOFError, FileNotFoundError) as error:
-            raise failure("bad-config", self._host, f"cannot unpack {setting.source}: {error}") from None
+            raise failure("bad-config", self._host, f"cannot unpack {config.source}: {error}") from None
 
     async def read_secrets(self) -> None:
         """Those that a local run has passed are used as they are. The image's variable of the same name is not."""
-        references = self._setting.plan.secrets
+        references = self._config.plan.secrets
         values = await asyncio.gather(*(self._read_secret(name, references[name]) for name in references))
-        self._setting.secrets = dict(zip(references, values, strict=True))
+        self._config.secrets = dict(zip(references, values, strict=True))
         self._console.hide(values)
 
     def requirements_command(self) -> list[str] | None:
-        setting = self._setting
-        file = toolkit_requirements(setting.folder) if setting.for_toolkit else setting.plan.requirements
+        config = self._config
+        file = toolkit_requirements(config.folder) if config.for_toolkit else config.plan.requirements
         if not file:
             return None
         if not importlib.util.find_spec("pip") and shutil.which("uv"):
@@ -131,12 +131,12 @@ class Steps:
         raise failure(cause, self._host, f"cannot read the secret {name} from {reference}: {error}", advice)
 
 
-def code_hash(setting: Setting) -> str:
+def code_hash(config: NodeConfig) -> str:
     """Of what should be equal on all nodes: the command, the staged source and the script."""
-    digest = hashlib.sha256(json.dumps(setting.plan.train).encode())
-    command = parse_train(setting.plan.train)
+    digest = hashlib.sha256(json.dumps(config.plan.train).encode())
+    command = parse_train(config.plan.train)
     script = command.target.replace(".", "/") + ".py" if command.kind == "module" else command.target
-    for path in (setting.layout.staged_source, setting.folder / script):
+    for path in (config.layout.staged_source, config.folder / script):
         if path.is_file():
             with open(path, "rb") as file:
                 digest.update(b"%d " % path.stat().st_size + file.read(4 << 20))

@@ -7,31 +7,31 @@ from collections.abc import Callable
 
 from orchestrator.diagnosis.efficiency import idle_gpus
 from orchestrator.diagnosis.evidence import RankState
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.log.console import Console
 from orchestrator.node.system import hardware
-from orchestrator.node.system.processes import Children, descendants, read_stat
+from orchestrator.node.system.processes import ProcessManager, descendants, read_stat
 
 _FIRST_PERIOD, _LAST_PERIOD = 2.0, 30.0
 _JUDGE_GPUS_AFTER = 900.0
 
 
 class Usage:
-    def __init__(self, setting: Setting, children: Children, console: Console) -> None:
-        self._setting = setting
+    def __init__(self, config: NodeConfig, children: ProcessManager, console: Console) -> None:
+        self._config = config
         self._children = children
         self._console = console
         self._gpu: float | None = None
         self._gpu_readings: list[tuple[float, float]] = []
         self._warned = False
-        self._before = time.monotonic(), 0.0, hardware.network_bytes(setting.topology.interface) or 0
+        self._before = time.monotonic(), 0.0, hardware.network_bytes(config.topology.interface) or 0
 
     async def report(self, ranks: Callable[[], list[RankState]]) -> None:
         began = time.monotonic()
         while True:
             seconds = min(max(_FIRST_PERIOD, (time.monotonic() - began) / 20), _LAST_PERIOD)
             await asyncio.sleep(seconds)
-            use = await hardware.gpu_use(self._children, self._setting.gpus) if self._setting.gpus else None
+            use = await hardware.gpu_use(self._children, self._config.gpus) if self._config.gpus else None
             self._gpu = round(sum(use) / len(use), 2) if use else None
             await self.report_now(ranks())
             if self._gpu is not None and ranks() and not self._warned:
@@ -53,7 +53,7 @@ class Usage:
         )
 
     def judge_gpus(self) -> None:
-        if not self._warned and (warning := idle_gpus(self._setting.topology.host, self._gpu_readings)):
+        if not self._warned and (warning := idle_gpus(self._config.topology.host, self._gpu_readings)):
             self._warned = True
             self._console.warn(warning)
 
@@ -64,5 +64,5 @@ class Usage:
         ]
         ticks = sum(int(count) for fields in stats for count in fields[11:15])
         pages = sum(int(fields[21]) for fields in stats)
-        network = hardware.network_bytes(self._setting.topology.interface) or 0
+        network = hardware.network_bytes(self._config.topology.interface) or 0
         return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE"), network

@@ -6,42 +6,42 @@ from typing import Any
 
 from orchestrator.diagnosis.evidence import RankState
 from orchestrator.diagnosis.silence import Contact
-from orchestrator.node.messages import Order, Report
-from orchestrator.node.system.clock import Bell, Clock
+from orchestrator.node.messages import NodeReport, Order
+from orchestrator.node.system.clock import Clock, Wakeup
 
 
 @dataclass
 class Member:
     order: Order = field(default_factory=Order)
-    report: Report = field(default_factory=Report)
+    report: NodeReport = field(default_factory=NodeReport)
     heard_at: float | None = None
     closed: bool = False
     send_now: Callable[[], None] = lambda: None
 
     @property
-    def current(self) -> Report:
+    def current(self) -> NodeReport:
         """Its report on its present order."""
         return self.report if self.report.order == self.order.number else _NOTHING_YET
 
 
-_NOTHING_YET = Report()
+_NOTHING_YET = NodeReport()
 
 
 class Cluster:
     def __init__(self, hosts: list[str], clock: Clock) -> None:
         self.members = {host: Member() for host in hosts}
-        self.bell = Bell()
+        self.wakeup = Wakeup()
         self._clock = clock
         self._orders = 0
 
-    def hear(self, host: str, report: Report | None) -> None:
+    def hear(self, host: str, report: NodeReport | None) -> None:
         """None is a heartbeat. A report that raises is no sign of life, or the job would wait for it for ever."""
         member = self.members[host]
         if member.heard_at is None:
-            self.bell.ring()
+            self.wakeup.set()
         if report and report.serial > member.report.serial:
             if report.news() != member.report.news():
-                self.bell.ring()
+                self.wakeup.set()
             member.report = report
         member.heard_at, member.closed = self._clock.now(), False
 

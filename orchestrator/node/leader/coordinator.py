@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.contract.names import name_some
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import blame_nodes
-from orchestrator.diagnosis.silence import JOIN_PATIENCE
+from orchestrator.diagnosis.silence import JOIN_TIMEOUT
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader.cluster import Cluster
 from orchestrator.node.link.wire import HEARTBEAT
@@ -22,7 +22,7 @@ class Stopped(Exception):
     """Some node got SIGTERM."""
 
 
-class Command:
+class Coordinator:
     def __init__(
         self,
         cluster: Cluster,
@@ -47,13 +47,13 @@ class Command:
             self.check_for_stop()
             self._check_for_loss(list(self.cluster.members))
             why = next((f" ({refusals[host]})" for host in absent if host in refusals), "")
-            if self._clock.now() - began >= JOIN_PATIENCE:
+            if self._clock.now() - began >= JOIN_TIMEOUT:
                 cause = "host-unresolved" if "resolve" in why else "rendezvous-timeout"
                 raise JobFailure(blame_nodes(cause, absent, f"{name_some(absent)} did not join in 15 minutes{why}"))
             if self._clock.now() - reminded >= _REMIND_EVERY:
                 reminded = self._clock.now()
-                self._console.say(f"waiting for {name_some(absent)}{why}")
-            await self.cluster.bell.wait(HEARTBEAT)
+                self._console.info(f"waiting for {name_some(absent)}{why}")
+            await self.cluster.wakeup.wait(HEARTBEAT)
 
     def give(self, action: str, details: Details) -> None:
         self.check_for_stop()
@@ -71,7 +71,7 @@ class Command:
             if len(results) == len(details):
                 return results
             self._check_for_loss(list(details))
-            await self.cluster.bell.wait(HEARTBEAT)
+            await self.cluster.wakeup.wait(HEARTBEAT)
 
     async def tell(self, action: str, details: Details, patiently: bool = False) -> dict[str, dict[str, Any]]:
         """For the end of a job, which nothing may hold up: the results that can be had. Failures become warnings."""
@@ -84,12 +84,12 @@ class Command:
                 for failed in filter(None, (report.failure for report in reports.values())):
                     self._console.warn(failed)
                 return {host: report.result for host, report in reports.items() if report.result is not None}
-            await self.cluster.bell.wait(HEARTBEAT)
+            await self.cluster.wakeup.wait(HEARTBEAT)
 
     async def wait_for_stop(self, seconds: float) -> None:
         deadline = self._clock.now() + seconds
         while self._clock.now() < deadline and not self.cluster.stopping:
-            await self.cluster.bell.wait(HEARTBEAT)
+            await self.cluster.wakeup.wait(HEARTBEAT)
 
     def check_for_stop(self) -> None:
         if self.cluster.stopping:

@@ -3,31 +3,31 @@
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.diagnosis.preflight import Facts, check_nodes
-from orchestrator.node.config.node import Setting
+from orchestrator.diagnosis.preflight import NodeFacts, check_nodes
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader import model_files
-from orchestrator.node.leader.checkpoints.manager import Coordinator
-from orchestrator.node.leader.coordinator import Command, Stopped
-from orchestrator.node.leader.training import Training
+from orchestrator.node.leader.checkpoints.manager import CheckpointManager
+from orchestrator.node.leader.coordinator import Coordinator, Stopped
+from orchestrator.node.leader.training import TrainingLoop
 from orchestrator.node.link.calls import Call
-from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.log.bugs import BugReporter
 from orchestrator.node.log.console import Console
-from orchestrator.node.outcome import SPOT_PATIENCE, Outcome
+from orchestrator.node.outcome import SPOT_TIMEOUT, Outcome
 from orchestrator.node.system.clock import Clock
 
 
 class Leader:
-    def __init__(self, setting: Setting, command: Command, call: Call, console: Console, clock: Clock) -> None:
-        self._setting = setting
-        self._plan = setting.plan
+    def __init__(self, config: NodeConfig, command: Coordinator, call: Call, console: Console, clock: Clock) -> None:
+        self._config = config
+        self._plan = config.plan
         self._command = command
         self._call = call
         self._console = console
         self._clock = clock
-        self._host = setting.topology.host
-        self._bugs = Bugs(console, self._host)
-        self._checkpoints: Coordinator | None = None
+        self._host = config.topology.host
+        self._bugs = BugReporter(console, self._host)
+        self._checkpoints: CheckpointManager | None = None
 
     async def lead(self, refusals: Mapping[str, str]) -> None:
         try:
@@ -49,15 +49,15 @@ class Leader:
         opened = (await ask("open_checkpoints", everyone()))[self._host]
         self._command.attempt = opened["first_attempt"]
         parts = self._console, self._clock
-        checkpoints = self._checkpoints = Coordinator(self._setting, opened, self._command, self._call, *parts)
+        checkpoints = self._checkpoints = CheckpointManager(self._config, opened, self._command, self._call, *parts)
         await ask("prepare", everyone())
         teardown = None
         if (await ask("recall", {self._host: {}}))[self._host]["trained"]:
-            self._console.say("training was done before the interruption, so the job goes on with finalize")
+            self._console.info("training was done before the interruption, so the job goes on with finalize")
             self._console.event("resumed", checkpoint=".", at="finalize")
             await checkpoints.gather()
         else:
-            teardown = await Training(self._setting, facts, self._command, checkpoints, *parts).until_done()
+            teardown = await TrainingLoop(self._config, facts, self._command, checkpoints, *parts).until_done()
             models = await ask("halt", everyone(trained=True))
             files = await checkpoints.gather()
             # Shards on other nodes would be lost in an interruption, and only training can make them again.
@@ -76,8 +76,8 @@ class Leader:
         if teardown and (warning := model_files.doubtful(models, self._plan.model_from)):
             self._console.warn(warning)
 
-    def _preflight(self, results: Mapping[str, dict[str, Any]]) -> dict[str, Facts]:
-        facts = {host: Facts(**result) for host, result in results.items()}
+    def _preflight(self, results: Mapping[str, dict[str, Any]]) -> dict[str, NodeFacts]:
+        facts = {host: NodeFacts(**result) for host, result in results.items()}
         failed, warnings = check_nodes(facts)
         if failed:
             raise JobFailure(failed)
@@ -88,11 +88,13 @@ class Leader:
     async def _after_failure(self, failure: JobFailure) -> Outcome:
         verdict = failure.verdict
         if verdict.cause == "node-lost" and self._plan.spot:
-            self._console.say(f"{verdict.summary}; waiting for SageMaker, as this may be a spot interruption")
-            await self._command.wait_for_stop(SPOT_PATIENCE)
+            self._console.info(f"{verdict.summary}; waiting for SageMaker, as this may be a spot interruption")
+            await self._command.wait_for_stop(SPOT_TIMEOUT)
         if self._command.cluster.stopping:
             return Outcome("stopped")
-        self._console.rule(verdict, restart=False, reason=failure.reason, stalled_seconds=failure.stalled_seconds)
+        self._console.log_verdict(
+            verdict, restart=False, reason=failure.reason, stalled_seconds=failure.stalled_seconds
+        )
         return Outcome("failed", verdict)
 
     async def _end(self, outcome: Outcome) -> None:
@@ -106,7 +108,7 @@ class Leader:
                 with self._bugs.shown("put the checkpoints in order"):
                     await self._checkpoints.put_in_order()
             halted.update(await tell("publish", everyone(strict=False)))
-        topology, model_from = self._setting.topology, self._plan.model_from
+        topology, model_from = self._config.topology, self._plan.model_from
         models = {host: halted.get(host, {}) for host in topology.hosts}
         with self._bugs.shown("check the model"):
             for warning in model_files.last_warnings(models, model_from, outcome, topology.publishes):

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import RankState
-from orchestrator.diagnosis.preflight import Facts
+from orchestrator.diagnosis.preflight import NodeFacts
 from orchestrator.diagnosis.restarts import Decision, RestartPolicy
 from orchestrator.diagnosis.transports import suspects_transport
-from orchestrator.diagnosis.watch import Ruling, Watch
-from orchestrator.node.config.node import Setting
+from orchestrator.diagnosis.watch import HangDetector, WatchResult
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure
-from orchestrator.node.leader.checkpoints.manager import Coordinator
+from orchestrator.node.leader.checkpoints.manager import CheckpointManager
 from orchestrator.node.leader.checkpoints.resuming import Resuming
-from orchestrator.node.leader.coordinator import Command
+from orchestrator.node.leader.coordinator import Coordinator
 from orchestrator.node.leader.transport import NoTransport, TransportSearch
 from orchestrator.node.link.network import free_ports
 from orchestrator.node.log.console import Console
@@ -22,22 +22,22 @@ _MAY_BE_THE_CHECKPOINT = ("user-exception", "native-crash")
 _PORTS_FOR_A_SCRIPT = 5  # one for its launcher, and the rest in turn for the ranks of each launch
 
 
-class Training:
+class TrainingLoop:
     def __init__(
         self,
-        setting: Setting,
-        facts: Mapping[str, Facts],
-        command: Command,
-        checkpoints: Coordinator,
+        config: NodeConfig,
+        facts: Mapping[str, NodeFacts],
+        command: Coordinator,
+        checkpoints: CheckpointManager,
         console: Console,
         clock: Clock,
     ) -> None:
-        self._plan = plan = setting.plan
+        self._plan = plan = config.plan
         self._command = command
         self._console = console
         self._clock = clock
         self._state = checkpoints.state  # so that a new container need not learn the same again
-        self._workers = len(facts) * setting.workers
+        self._workers = len(facts) * config.workers
         self._hang_timeout = self._state.hang_timeout or plan.hang_timeout
         self._policy = RestartPolicy(plan.restarts)
         self._transport = TransportSearch(plan, facts, command, console, self._state.transport)
@@ -52,32 +52,32 @@ class Training:
             self._state.transport = self._transport.fallback
             await self._resuming.restore()
             began = self._clock.now()
-            ruling = await self._watch_attempt(self._resuming.choice.manifest.name)
-            if not ruling.verdict:
-                return next((each for each in ruling.warnings if each.cause == "teardown-crash"), None)
-            await self._recover(ruling, ruling.verdict, worked=self._clock.now() - began)
+            result = await self._watch_attempt(self._resuming.choice.manifest.name)
+            if not result.verdict:
+                return next((each for each in result.warnings if each.cause == "teardown-crash"), None)
+            await self._recover(result, result.verdict, worked=self._clock.now() - began)
             self._command.attempt += 1
 
-    async def _watch_attempt(self, checkpoint: str) -> Ruling:
+    async def _watch_attempt(self, checkpoint: str) -> WatchResult:
         command, cluster = self._command, self._command.cluster
         port, *others = free_ports(1 + _PORTS_FOR_A_SCRIPT * (self._plan.launcher == "script"))
         details = command.everyone(port=port, checkpoint=checkpoint, ports=others, **self._transport.settings())
         command.give("train", details)
-        watch = Watch(self._workers, self._hang_timeout, command.lost_verdict, self._clock.now())
+        watch = HangDetector(self._workers, self._hang_timeout, command.lost_verdict, self._clock.now())
         while True:
             command.check_for_stop()
             if failed := next(filter(None, (member.current.failure for member in cluster.members.values())), None):
-                return Ruling(verdict=failed)
-            ruling = watch.look(cluster.ranks(), cluster.contacts(), self._clock.now())
-            self._announce(ruling)
-            if ruling.done or ruling.verdict:
-                return ruling
-            cluster.ask_to_inspect(ruling.inspect)
-            await cluster.bell.wait(ruling.look_again)
+                return WatchResult(verdict=failed)
+            result = watch.look(cluster.ranks(), cluster.contacts(), self._clock.now())
+            self._announce(result)
+            if result.done or result.verdict:
+                return result
+            cluster.ask_to_inspect(result.inspect)
+            await cluster.wakeup.wait(result.look_again)
 
-    async def _recover(self, ruling: Ruling, verdict: Verdict, worked: float) -> None:
+    async def _recover(self, result: WatchResult, verdict: Verdict, worked: float) -> None:
         """Chooses the checkpoint for the next attempt, or raises JobFailure if there is to be none."""
-        stalled = ruling.finding.lost_seconds if ruling.finding else 0
+        stalled = result.finding.lost_seconds if result.finding else 0
         if verdict.cause == "node-lost":
             raise JobFailure(verdict, "a lost node cannot be restarted from inside the job", stalled)
         ranks = self._command.cluster.ranks()
@@ -85,8 +85,8 @@ class Training:
             await self._command.ask("halt", self._command.everyone())
             decision = await self._decide(verdict, ranks, worked)
             if self._plan.restarts and suspects_transport(verdict, ranks):
-                self._console.say_verdict("verdict", verdict)  # the tests can take minutes
-                self._console.say("it was the first collective, so the transport is tested before a restart")
+                self._console.print_verdict("verdict", verdict)  # the tests can take minutes
+                self._console.info("it was the first collective, so the transport is tested before a restart")
                 if await self._transport.find(ranks):
                     decision = Decision(True, "another transport works")
         except JobFailure as second:
@@ -96,8 +96,8 @@ class Training:
         if not decision.restart:
             raise JobFailure(verdict, decision.reason, stalled)
         self._resuming.check_not_lost(verdict, stalled)
-        self._console.rule(verdict, restart=True, reason=decision.reason, stalled_seconds=stalled)
-        if ruling.finding and ruling.finding.strength == "suspicion" and self._hang_timeout:
+        self._console.log_verdict(verdict, restart=True, reason=decision.reason, stalled_seconds=stalled)
+        if result.finding and result.finding.strength == "suspicion" and self._hang_timeout:
             self._state.hang_timeout = self._hang_timeout = 2 * self._hang_timeout  # in case the pause was honest
 
     async def _decide(self, verdict: Verdict, ranks: Sequence[RankState], worked: float) -> Decision:
@@ -109,14 +109,14 @@ class Training:
             return Decision(True, reason)
         return decision
 
-    def _announce(self, ruling: Ruling) -> None:
-        for warning in ruling.warnings:
+    def _announce(self, result: WatchResult) -> None:
+        for warning in result.warnings:
             self._console.warn(warning)
-        if ruling.cleared:
-            self._console.say("the ranks are moving again")
+        if result.cleared:
+            self._console.info("the ranks are moving again")
             self._console.event("cleared")
-        if finding := ruling.notice:
+        if finding := result.notice:
             suspicious, verdict = finding.strength != "work", finding.verdict
-            self._console.say_verdict("suspected hang" if suspicious else "notice", verdict)
+            self._console.print_verdict("suspected hang" if suspicious else "notice", verdict)
             seconds = finding.lost_seconds
             self._console.event("notice", verdict=verdict.to_dict(), stalled_seconds=seconds, suspicious=suspicious)

@@ -5,10 +5,10 @@ from typing import Any
 
 from orchestrator.contract.plan import Plan
 from orchestrator.diagnosis.evidence import RankState, blame_nodes
-from orchestrator.diagnosis.preflight import Facts
-from orchestrator.diagnosis.transports import Trial, left_to_try, locate_fault, transports
+from orchestrator.diagnosis.preflight import NodeFacts
+from orchestrator.diagnosis.transports import TransportTestResult, left_to_try, locate_fault, transports
 from orchestrator.node.failure import JobFailure
-from orchestrator.node.leader.coordinator import Command
+from orchestrator.node.leader.coordinator import Coordinator
 from orchestrator.node.link.network import free_port
 from orchestrator.node.log.console import Console
 
@@ -19,14 +19,14 @@ class NoTransport(JobFailure):
 
 class TransportSearch:
     def __init__(
-        self, plan: Plan, facts: Mapping[str, Facts], command: Command, console: Console, fallback: str = ""
+        self, plan: Plan, facts: Mapping[str, NodeFacts], command: Coordinator, console: Console, fallback: str = ""
     ) -> None:
         """`fallback` is the transport that an earlier container of this job ended up with."""
         self._ladder = transports(efa=any(its.efa for its in facts.values()), allow_gloo=plan.allow_gloo)
         self._default = self._ladder[0]
         del self._ladder[: next((index for index, each in enumerate(self._ladder) if each.name == fallback), 0)]
         if self.fallback:
-            console.say(f"the job goes on with {self.fallback}, as it did before the interruption")
+            console.info(f"the job goes on with {self.fallback}, as it did before the interruption")
         self._backend = "nccl" if all(its.gpus for its in facts.values()) else "gloo"
         self._allow_gloo = plan.allow_gloo
         self._command = command
@@ -48,12 +48,14 @@ class TransportSearch:
             details = self._command.everyone(port=free_port(), backend=self._backend, **self.settings())
             results = await self._command.ask("test_transport", details)
             await self._command.ask("halt", self._command.everyone())
-            trials = {host: [Trial(**trial) for trial in result["trials"]] for host, result in results.items()}
+            trials = {
+                host: [TransportTestResult(**trial) for trial in result["trials"]] for host, result in results.items()
+            }
             found = locate_fault(trials)
             speed = (
                 None if found else round(min(trial.gigabytes_per_second for its in trials.values() for trial in its), 3)
             )
-            self._console.say(f"transport test, {transport.name}: {found.summary if found else f'{speed} GB/s'}")
+            self._console.info(f"transport test, {transport.name}: {found.summary if found else f'{speed} GB/s'}")
             self._console.event("transport", setting=transport.name, works=not found, gigabytes_per_second=speed)
             if not found:
                 if fault:

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.contract.verdict import Verdict
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.link import wire
-from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.log.bugs import BugReporter
 from orchestrator.node.system.clock import cancel
 
 Answer = dict[str, Any]
@@ -17,17 +17,17 @@ Call = Callable[[str, str, Answer], Awaitable[Answer]]  # takes the host too
 
 
 class Calls:
-    def __init__(self, host: str, answer: Answering, dialler: wire.Dialler, bugs: Bugs) -> None:
+    def __init__(self, host: str, answer: Answering, connector: wire.Connector, bugs: BugReporter) -> None:
         self._host = host
         self._answer = answer
-        self._dialler = dialler
+        self._connector = connector
         self._bugs = bugs
 
     async def call(self, host: str, verb: str, details: Answer) -> Answer:
         """It tries until it is cancelled, so a call must bear repeating. Raises the node's JobFailure."""
         while host != self._host:
             try:
-                connection, _ = await self._dialler.dial(host, "call")
+                connection, _ = await self._connector.connect(host, "call")
                 # A node that vanishes during a long call must not hold it for ever.
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 reader, writer = await asyncio.open_connection(sock=connection, limit=wire.MESSAGE_LIMIT)

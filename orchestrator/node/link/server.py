@@ -10,7 +10,7 @@ from orchestrator.node.config.topology import Topology
 from orchestrator.node.failure import failure
 from orchestrator.node.link import wire
 from orchestrator.node.link.network import addresses_of
-from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.log.bugs import BugReporter
 from orchestrator.node.system.clock import wait_for
 
 Handler = Callable[[str, socket.socket], Awaitable[None]]
@@ -20,14 +20,14 @@ _MOST_STRANGERS = 32  # per address, among connections that have not finished th
 
 
 class Server:
-    def __init__(self, topology: Topology, address: str, run: str, life: str, bugs: Bugs) -> None:
+    def __init__(self, topology: Topology, address: str, run: str, incarnation: str, bugs: BugReporter) -> None:
         self.handlers: dict[str, Handler] = {}
         self.refusals: dict[str, str] = {}  # why a host of this job was last turned away
         self._topology = topology
         self._run = run
-        self._life = life
+        self._incarnation = incarnation
         self._bugs = bugs
-        self._lives: dict[str, str] = {}
+        self._incarnations: dict[str, str] = {}
         self._addresses: dict[str, set[str]] = {}
         self._strangers: dict[str, int] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -67,7 +67,7 @@ class Server:
                 refusal = await self._objection(hello, address)
             finally:
                 self._strangers[address] -= 1
-            answer = {"refused": refusal} if refusal else {"life": self._life}
+            answer = {"refused": refusal} if refusal else {"life": self._incarnation}
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await asyncio.get_running_loop().sock_sendall(connection, wire.encode(answer))
             if refusal:
@@ -88,6 +88,6 @@ class Server:
             return f"{host} called from {address}, which is not its address on {here}"
         if hello["protocol"] != wire.PROTOCOL:
             return f"{host} and {here} run different releases of the agent"
-        if self._lives.setdefault(host, hello["life"]) != hello["life"]:
+        if self._incarnations.setdefault(host, hello["life"]) != hello["life"]:
             return f"{host} was started again while {here} ran on"
         return None

@@ -18,7 +18,7 @@ HELLO_LIMIT = 4096
 MESSAGE_LIMIT = 512 << 20  # a listing of the most checkpoint files that a job may have, with the longest names, fits
 HEARTBEAT = 1.0
 ANSWER_WITHIN = 4.0
-_KNOCK_PATIENCE = 2.0
+_KNOCK_TIMEOUT = 2.0
 
 Kind = type | UnionType
 
@@ -35,15 +35,15 @@ class Refused(ConnectionError):
     """The peer is an agent, and said no."""
 
 
-class Dialler:
+class Connector:
     def __init__(self, topology: Topology, address: str, run: str) -> None:
         self._topology = topology
         self.address = address
         self._run = run
         self._resolved: dict[str, str] = {}
-        self.life = uuid.uuid4().hex  # tells this agent from one that took its place
+        self.incarnation = uuid.uuid4().hex  # tells this agent from one that took its place
 
-    async def dial(self, host: str, purpose: str) -> tuple[socket.socket, dict[str, Any]]:
+    async def connect(self, host: str, purpose: str) -> tuple[socket.socket, dict[str, Any]]:
         """A connection that the peer has accepted, and its answer."""
         name, port = self._topology.endpoints[host]
         if host not in self._resolved:
@@ -59,7 +59,7 @@ class Dialler:
             answer = await wait_for(self._greet(connection, (address, port), purpose), ANSWER_WITHIN)
             if "refused" in answer:
                 raise Refused(answer["refused"])
-            require(answer, life=str)
+            require(answer, incarnation=str)
         except BaseException:
             connection.close()
             raise
@@ -71,7 +71,7 @@ class Dialler:
 
         def knock() -> bool:
             try:
-                socket.create_connection(self._topology.endpoints[host], _KNOCK_PATIENCE, (self.address, 0)).close()
+                socket.create_connection(self._topology.endpoints[host], _KNOCK_TIMEOUT, (self.address, 0)).close()
             except OSError:
                 return False
             return True
@@ -81,7 +81,7 @@ class Dialler:
     async def _greet(self, connection: socket.socket, peer: tuple[str, int], purpose: str) -> dict[str, Any]:
         loop = asyncio.get_running_loop()
         await loop.sock_connect(connection, peer)
-        hello = {"protocol": PROTOCOL, "run": self._run, "host": self._topology.host, "life": self.life}
+        hello = {"protocol": PROTOCOL, "run": self._run, "host": self._topology.host, "life": self.incarnation}
         await loop.sock_sendall(connection, encode({**hello, "purpose": purpose}))
         return await read_hello(connection)
 

@@ -12,7 +12,7 @@ _FRAMES = 4
 _ADVICE = "This is a fault of orchestrator itself. Please report it, with the log."
 
 
-class Bugs:
+class BugReporter:
     """Warns of each once, as a handler may meet it with every message."""
 
     def __init__(self, console: Console, host: str) -> None:

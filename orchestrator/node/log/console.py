@@ -15,7 +15,7 @@ from orchestrator.contract.verdict import Verdict
 from orchestrator.node.log.redaction import Secrets
 
 _BACKLOG_LIMIT = 1 << 20
-_FLUSH_PATIENCE = 30.0
+_FLUSH_TIMEOUT = 30.0
 
 
 class Console:
@@ -51,25 +51,25 @@ class Console:
     def announce(self, source: str, *lines: str) -> None:
         self._add(tag_line(source, plain_text(self.redact(line))) for line in lines)
 
-    def say(self, *lines: str) -> None:
+    def info(self, *lines: str) -> None:
         self.announce(AGENT, *lines)
 
-    def say_verdict(self, heading: str, verdict: Verdict) -> None:
+    def print_verdict(self, heading: str, verdict: Verdict) -> None:
         if heading == "verdict":  # which may be said ahead of the decision to restart, but only once
             if verdict is self._verdict_said:
                 return
             self._verdict_said = verdict
         evidence = [f"  {line}" for line in verdict.evidence]
-        self.say(f"{heading}: [{verdict.cause}] {verdict.summary}", *evidence, f"  Fix: {verdict.advice}")
+        self.info(f"{heading}: [{verdict.cause}] {verdict.summary}", *evidence, f"  Fix: {verdict.advice}")
 
     def warn(self, verdict: Verdict) -> None:
-        self.say_verdict("warning", verdict)
+        self.print_verdict("warning", verdict)
         self.event("warning", verdict=verdict.to_dict())
 
-    def rule(self, verdict: Verdict, *, restart: bool, reason: str, stalled_seconds: float = 0) -> None:
-        self.say_verdict("verdict", verdict)
+    def log_verdict(self, verdict: Verdict, *, restart: bool, reason: str, stalled_seconds: float = 0) -> None:
+        self.print_verdict("verdict", verdict)
         self._verdict_said = None
-        self.say(f"{'restarting' if restart else 'not restarting'}: {reason}")
+        self.info(f"{'restarting' if restart else 'not restarting'}: {reason}")
         self.event(
             "verdict", verdict=verdict.to_dict(), restart=restart, reason=reason, stalled_seconds=stalled_seconds
         )
@@ -97,7 +97,7 @@ class Console:
 
     def flush(self) -> None:
         with self._changed:
-            while self._unwritten and self._changed.wait(_FLUSH_PATIENCE):
+            while self._unwritten and self._changed.wait(_FLUSH_TIMEOUT):
                 pass
 
     def _add(self, lines: Iterable[str]) -> None:

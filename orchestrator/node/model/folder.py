@@ -10,9 +10,9 @@ from typing import Any
 
 from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.evidence import blame_nodes
-from orchestrator.node.checkpoints.integrity import is_whole, stamp_of
+from orchestrator.node.checkpoints.integrity import is_complete, stat_of
 from orchestrator.node.checkpoints.names import is_log
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
 from orchestrator.node.log.console import Console
 from orchestrator.node.model.artifacts import Copied, copy_artifacts
@@ -31,15 +31,15 @@ _CHECK_IT = (
 class ModelFolder:
     """Its methods block, except `note_open_files`. An order that was cancelled may still be in one, hence the lock."""
 
-    def __init__(self, setting: Setting, console: Console) -> None:
+    def __init__(self, config: NodeConfig, console: Console) -> None:
         self.has_trained = False
-        self._setting = setting
-        self._layout = setting.layout
-        self._model = setting.layout.model
-        self._host = setting.topology.host
+        self._config = config
+        self._layout = config.layout
+        self._model = config.layout.model
+        self._host = config.topology.host
         self._console = console
-        self._guard = setting.plan.checkpoint_guard
-        self._earlier = EarlierModels(setting.layout, self._is_torn)
+        self._guard = config.plan.checkpoint_guard
+        self._earlier = EarlierModels(config.layout, self._is_torn)
         self._watch = FolderWatch(self._model)
         self._lock = threading.RLock()
         self._warned: set[str] = set()
@@ -83,14 +83,14 @@ class ModelFolder:
     def publish(self, strict: bool) -> dict[str, Any]:
         """Replaces links, and on the leader copies the artifacts. Raises JobFailure once all that can be is done."""
         with self._lock:
-            topology, plan = self._setting.topology, self._setting.plan
+            topology, plan = self._config.topology, self._config.plan
             self.bring_back(finished=strict)
             if not topology.is_leader and (plan.model_from != "all" or not topology.publishes):
                 return self.listing()
             self._warn_of_checkpoints()
             errors = self._replace_links()
-            patterns, values = plan.artifacts if topology.is_leader else [], self._setting.placeholders()
-            copied = copy_artifacts(patterns, values, self._setting.folder, self._model)
+            patterns, values = plan.artifacts if topology.is_leader else [], self._config.placeholders()
+            copied = copy_artifacts(patterns, values, self._config.folder, self._model)
             self._tell_of_artifacts(copied)
             if errors := errors | copied.errors:
                 error = next(iter(errors.values()))
@@ -100,7 +100,7 @@ class ModelFolder:
             if copied.missing and strict:
                 raise failure("artifact-missing", self._host, f"nothing matches the artifact {copied.missing[0]}")
             if copied.missing and self.has_trained:
-                self._console.say(f"the job ends early, and nothing matches the artifact {name_some(copied.missing)}")
+                self._console.info(f"the job ends early, and nothing matches the artifact {name_some(copied.missing)}")
             return self.listing()
 
     def settle(self, keep: Collection[str] | None, drop: Collection[str]) -> Path:
@@ -122,7 +122,7 @@ class ModelFolder:
         """None where nothing tells."""
         path = self._model / name
         try:
-            return is_whole(path) if self._guard and path.is_file() and not path.is_symlink() else None
+            return is_complete(path) if self._guard and path.is_file() and not path.is_symlink() else None
         except OSError:
             return None
 
@@ -131,7 +131,7 @@ class ModelFolder:
         return self._watch.was_open(name) and not is_log(name) if whole is None else not whole
 
     def _is_doubtful(self, name: str) -> bool:
-        stamp = stamp_of(self._model / name)  # a server from `prepare` may have removed it by now
+        stamp = stat_of(self._model / name)  # a server from `prepare` may have removed it by now
         empty = stamp is not None and stamp.size == 0
         return self._guard and not is_log(name) and (empty or self._watch.was_open(name))
 
@@ -181,7 +181,7 @@ class ModelFolder:
 
     def _warn_of_checkpoints(self) -> None:
         folders = {found[1] for name in list_files(self._model) if (found := _CHECKPOINT.search(name))}
-        if folders and self._setting.topology.is_leader and "checkpoints-in-model" not in self._warned:
+        if folders and self._config.topology.is_leader and "checkpoints-in-model" not in self._warned:
             self._warn("checkpoints-in-model", f"the model folder seems to hold checkpoints: {name_some(folders)}")
 
     def _warn(self, cause: str, summary: str, advice: str = "", evidence: Iterable[str] = ()) -> None:

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.node.checkpoints.integrity import stamp_of
+from orchestrator.node.checkpoints.integrity import stat_of
 from orchestrator.node.system.files import list_files
 from orchestrator.node.system.processes import is_running, writers_in
 
@@ -53,7 +53,7 @@ class FolderWatch:
             self._open = found
 
     def was_open(self, name: str) -> bool:
-        sighting, stamp = self._open.get(name), stamp_of(self._folder / name)
+        sighting, stamp = self._open.get(name), stat_of(self._folder / name)
         return sighting is not None and stamp is not None and stamp.modified <= sighting.until
 
     def _watch(self, over: threading.Event) -> None:

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from orchestrator.contract.commands import TrainCommand, is_python
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
 from orchestrator.node.scripts.probe.fork_safety import FORK_SAFE
 from orchestrator.node.system.programs import check_shebang, find_program
@@ -33,27 +33,27 @@ def site_folder(attempt_folder: Path) -> Path:
 
 
 def write_command(
-    command: TrainCommand, setting: Setting, folder: Path, environment: dict[str, str], port: int, ports: list[int]
+    command: TrainCommand, config: NodeConfig, folder: Path, environment: dict[str, str], port: int, ports: list[int]
 ) -> None:
     """Leaves in the attempt's `folder` what the parents and the probes read.
 
     `port` is that of our torchrun's store, and `ports` are for a script's own launcher.
     """
     site = install_probe(folder)
-    words = _words(command, setting, environment, site)
+    words = _words(command, config, environment, site)
     changes = {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), environment.get("PYTHONPATH")]))}
-    if words[0] != sys.executable and _replaces_python_path(words, setting.folder):
+    if words[0] != sys.executable and _replaces_python_path(words, config.folder):
         changes["PATH"] = f"{_write_wrappers(folder / 'bin', site, environment)}{os.pathsep}{environment['PATH']}"
-    topology, job = setting.topology, None
+    topology, job = config.topology, None
     if ports:
-        job = {"nodes": len(topology.hosts), "node_rank": topology.node_rank, "master": setting.master}
+        job = {"nodes": len(topology.hosts), "node_rank": topology.node_rank, "master": config.master}
         job["ports"] = ports[1:]
         changes |= {"MASTER_PORT": str(ports[0]), "SM_MASTER_PORT": str(ports[0])}
-        defaults = {"NNODES": job["nodes"], "NODE_RANK": job["node_rank"], "NPROC_PER_NODE": setting.procs}
-        defaults["PET_NPROC_PER_NODE"] = setting.procs  # torchrun's default for that option
+        defaults = {"NNODES": job["nodes"], "NODE_RANK": job["node_rank"], "NPROC_PER_NODE": config.procs}
+        defaults["PET_NPROC_PER_NODE"] = config.procs  # torchrun's default for that option
         changes |= {name: str(value) for name, value in defaults.items() if name not in environment}
-    settings = {"log_folder": str(setting.scratch / "torchrun"), "store_port": port, "job": job}
-    settings["user_set_fork_safe"] = FORK_SAFE in os.environ or FORK_SAFE in setting.plan.env
+    settings = {"log_folder": str(config.scratch / "torchrun"), "store_port": port, "job": job}
+    settings["user_set_fork_safe"] = FORK_SAFE in os.environ or FORK_SAFE in config.plan.env
     (folder / "settings.json").write_text(json.dumps(settings))
     # The parent drops torchrun's own variables where the script is to find no launcher above it.
     dropped = "TORCHELASTIC_" if ports else ""
@@ -73,8 +73,8 @@ def install_probe(folder: Path) -> Path:
     return package.parent
 
 
-def _words(command: TrainCommand, setting: Setting, environment: dict[str, str], site: Path) -> list[str]:
-    host, folder, runner = setting.topology.host, setting.folder, str(site / "run.py")
+def _words(command: TrainCommand, config: NodeConfig, environment: dict[str, str], site: Path) -> list[str]:
+    host, folder, runner = config.topology.host, config.folder, str(site / "run.py")
     if command.kind == "executable":
         program = find_program(command.target, folder, environment)
         if not program or not os.access(program, os.X_OK):

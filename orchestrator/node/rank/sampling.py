@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.log.console import Console
 from orchestrator.node.rank.activity import Reading, read_activity
 from orchestrator.node.rank.command import site_folder
@@ -17,7 +17,7 @@ from orchestrator.node.rank.sockets import read_traffic
 from orchestrator.node.rank.unwatched import why_unwatched
 from orchestrator.node.rank.worker import Worker
 from orchestrator.node.system import hardware
-from orchestrator.node.system.processes import Children, descendants, family_tree, is_running, send_signal
+from orchestrator.node.system.processes import ProcessManager, descendants, family_tree, is_running, send_signal
 
 _BUSY_GPU = 0.05
 _UNWATCHED_AFTER = 4  # samples in a row; a new process needs a moment to start its probe
@@ -27,12 +27,12 @@ class Sampler:
     """Keeps the monitors of one attempt up to date."""
 
     def __init__(
-        self, workers: list[Worker], setting: Setting, children: Children, console: Console, folder: Path
+        self, workers: list[Worker], config: NodeConfig, children: ProcessManager, console: Console, folder: Path
     ) -> None:
         self.store_port = 0  # of our torchrun
         self.dumped: dict[ProcessMonitor, int] = {}  # the processes that were asked for all stacks, with their ranks
         self._workers = workers
-        self._setting = setting
+        self._config = config
         self._children = children
         self._console = console
         self._folder = folder
@@ -96,7 +96,7 @@ class Sampler:
         """Whether more GPUs are busy than waiting ranks account for. A reading that fails counts as busy."""
         states = [state for worker in self._workers for state in worker.states()]
         idle = [state for state in states if not state.waits_on_gpu and (state.idle_for or 0) > 0]
-        if not self._setting.gpus or not idle:
+        if not self._config.gpus or not idle:
             return False
-        use = await hardware.gpu_use(self._children, self._setting.gpus)
+        use = await hardware.gpu_use(self._children, self._config.gpus)
         return use is None or sum(share > _BUSY_GPU for share in use) > sum(state.waits_on_gpu for state in states)

@@ -7,10 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.log.console import Console
 from orchestrator.node.log.relay import OutputRelay
-from orchestrator.node.system.processes import Children
+from orchestrator.node.system.processes import ProcessManager
 
 
 def place_script(name: str, folder: Path) -> Path:
@@ -21,34 +21,34 @@ def place_script(name: str, folder: Path) -> Path:
 
 
 class Torchrun:
-    def __init__(self, setting: Setting, children: Children, console: Console, spare: bool) -> None:
-        self._setting = setting
-        script = setting.scratch / "launcher.py"
+    def __init__(self, config: NodeConfig, children: ProcessManager, console: Console, spare: bool) -> None:
+        self._config = config
+        script = config.scratch / "launcher.py"
         if not script.exists():
-            place_script(script.name, setting.scratch)
-        environment = setting.environment(console.attempt, port=0)
+            place_script(script.name, config.scratch)
+        environment = config.environment(console.attempt, port=0)
         command = [sys.executable, str(script), *(["--spare"] if spare else [])]
-        self.child = children.start(command, environment, setting.scratch, stdin=subprocess.PIPE)
+        self.child = children.start(command, environment, config.scratch, stdin=subprocess.PIPE)
         self.relay = OutputRelay(console, "torchrun", [self.child.output])
 
     def start_ranks(self, command: list[str], environment: dict[str, str], port: int, count: int) -> None:
-        setting, topology = self._setting, self._setting.topology
+        config, topology = self._config, self._config.topology
         arguments = [
             f"--nnodes={len(topology.hosts)}",
             f"--node-rank={topology.node_rank}",
             f"--nproc-per-node={count}",
             "--rdzv-backend=static",
-            f"--rdzv-id={setting.run}",
-            f"--master-addr={setting.master}",
+            f"--rdzv-id={config.run}",
+            f"--master-addr={config.master}",
             f"--master-port={port}",
             "--max-restarts=0",
             "--monitor-interval=5",
-            f"--log-dir={setting.scratch / 'torchrun'}",
+            f"--log-dir={config.scratch / 'torchrun'}",
             "--no-python",
             *command,
         ]
-        store = None if topology.is_leader else [setting.master, port]
-        orders = {"arguments": arguments, "environment": environment, "store": store, "folder": str(setting.folder)}
+        store = None if topology.is_leader else [config.master, port]
+        orders = {"arguments": arguments, "environment": environment, "store": store, "folder": str(config.folder)}
         if stdin := self.child.process.stdin:
             with contextlib.suppress(BrokenPipeError):  # it has failed, and its exit will say why
                 stdin.write(json.dumps(orders).encode() + b"\n")

@@ -17,10 +17,10 @@ from orchestrator.diagnosis.evidence import RankState
 from orchestrator.diagnosis.exits import how_it_ended
 from orchestrator.diagnosis.launchers import overlooked_failure
 from orchestrator.diagnosis.tracebacks import last_error
-from orchestrator.node.config.node import Setting
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure, failure
 from orchestrator.node.link import wire
-from orchestrator.node.log.bugs import Bugs
+from orchestrator.node.log.bugs import BugReporter
 from orchestrator.node.log.console import Console
 from orchestrator.node.log.relay import OutputRelay
 from orchestrator.node.rank.command import write_command
@@ -31,16 +31,16 @@ from orchestrator.node.rank.torchrun import Torchrun, place_script
 from orchestrator.node.rank.unwatched import NO_PYTHON
 from orchestrator.node.rank.worker import Worker
 from orchestrator.node.system.clock import Clock
-from orchestrator.node.system.processes import Children, ancestors, is_running, send_signal
+from orchestrator.node.system.processes import ProcessManager, ancestors, is_running, send_signal
 
 
-class Attempt:
+class WorkerGroup:
     """Starts the `train` command, hears its parents and probes, and samples its ranks."""
 
     def __init__(
         self,
-        setting: Setting,
-        children: Children,
+        config: NodeConfig,
+        children: ProcessManager,
         console: Console,
         clock: Clock,
         torchrun: Torchrun,
@@ -50,25 +50,25 @@ class Attempt:
     ) -> None:
         self.number = number
         self.inspect = self.stepping = False
-        self.folder = Path(tempfile.mkdtemp(prefix="attempt-", dir=setting.scratch))
-        self._setting = setting
+        self.folder = Path(tempfile.mkdtemp(prefix="attempt-", dir=config.scratch))
+        self._config = config
         self._console = console
         self._clock = clock
         self._torchrun = torchrun
         self._on_ending = on_ending
         self._is_test = is_test
-        self._bugs = Bugs(console, setting.topology.host)
+        self._bugs = BugReporter(console, config.topology.host)
         self._failed_start: JobFailure | None = None
         self._stops: dict[Worker, Stop] | None = None  # once it is being ended
         self._server: asyncio.AbstractServer | None = None
         self._pipes: dict[int, list[int]] = {}
         self._relays: list[OutputRelay] = []
         self._links: set[asyncio.StreamWriter] = set()
-        count = setting.procs if is_test else setting.workers
-        first, expects_launcher = setting.topology.node_rank * count, setting.plan.launcher == "script"
+        count = config.procs if is_test else config.workers
+        first, expects_launcher = config.topology.node_rank * count, config.plan.launcher == "script"
         self._workers = [Worker(first + local, expects_launcher, self._new_monitor) for local in range(count)]
         self._started = {worker: asyncio.Event() for worker in self._workers}
-        self._sampler = Sampler(self._workers, setting, children, console, self.folder)
+        self._sampler = Sampler(self._workers, config, children, console, self.folder)
 
     def states(self) -> list[RankState]:
         return [state for worker in self._workers for state in worker.states()]
@@ -84,7 +84,7 @@ class Attempt:
     async def start(self, command: TrainCommand, environment: dict[str, str], port: int, ports: list[int]) -> None:
         """`ports` are for the script's own launcher, if it is to have one."""
         self._sampler.store_port = port
-        write_command(command, self._setting, self.folder, environment, port, ports)
+        write_command(command, self._config, self.folder, environment, port, ports)
         for local_rank in range(len(self._workers)):
             fifos = [self.folder / f"{name}-{local_rank}" for name in ("stdout", "stderr")]
             for fifo in fifos:
@@ -120,8 +120,8 @@ class Attempt:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _new_monitor(self, pid: int) -> ProcessMonitor:
-        host, stacks = self._setting.topology.host, self.folder / f"stacks-{pid}"
-        return ProcessMonitor(pid, host, self._setting.folder, stacks, self._clock, self._console.redact)
+        host, stacks = self._config.topology.host, self.folder / f"stacks-{pid}"
+        return ProcessMonitor(pid, host, self._config.folder, stacks, self._clock, self._console.redact)
 
     async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._links.add(writer)
@@ -145,9 +145,9 @@ class Attempt:
         command = worker.command = worker.monitor(pid)
         worker.parent_pid = hello["parent"]
         command.relay = self._relay(worker.rank, self._pipes.pop(hello["local_rank"]))
-        world_size = len(self._setting.topology.hosts) * len(self._workers)
+        world_size = len(self._config.topology.hosts) * len(self._workers)
         self._announce(
-            pid, worker.rank, hello["local_rank"], world_size if self._setting.plan.launcher != "script" else 0
+            pid, worker.rank, hello["local_rank"], world_size if self._config.plan.launcher != "script" else 0
         )
         self._started[worker].set()
         if self._stops is not None:
@@ -221,10 +221,10 @@ class Attempt:
             self._console.event("stepping")
         if "joining" in message:
             was_known = process in worker.living_ranks() or (
-                process is worker.command and self._setting.plan.launcher != "script"
+                process is worker.command and self._config.plan.launcher != "script"
             )
             worker.note_process(process)
-            world_size = process.place.world_size if self._setting.plan.launcher == "script" else 0
+            world_size = process.place.world_size if self._config.plan.launcher == "script" else 0
             if not was_known and process in worker.living_ranks():
                 self._announce(process.pid, worker.number_of(process), process.place.local_rank, world_size)
         if "reaped" in message and await worker.note_reaped(message["reaped"], message["exit_code"]):
@@ -260,7 +260,7 @@ class Attempt:
         """With no `world_size`, only in an event."""
         if not self._is_test:
             if world_size:
-                text = f"started: rank {rank} of {world_size} on {self._setting.topology.host}, local rank {local_rank}"
+                text = f"started: rank {rank} of {world_size} on {self._config.topology.host}, local rank {local_rank}"
                 self._console.announce(rank_source(rank), text)
             self._console.event("rank", rank=rank, local_rank=local_rank, pid=pid)
 
@@ -270,7 +270,7 @@ class Attempt:
         if exited.done() and not all(worker.command for worker in self._workers):
             tail = await asyncio.to_thread(self._torchrun.relay.tail)
             cause, error = recognise(tail) or ("launch-failed", last_error(tail))
-            raise failure(cause, self._setting.topology.host, f"torchrun {how_it_ended(exited.result())}: {error}")
+            raise failure(cause, self._config.topology.host, f"torchrun {how_it_ended(exited.result())}: {error}")
 
 
 async def _read(reader: asyncio.StreamReader) -> dict[str, Any] | None:

@@ -27,22 +27,22 @@ class Clock:
         return self._seconds
 
 
-class Bell:
+class Wakeup:
     """Wakes one waiter, even if it rang before the wait began."""
 
     def __init__(self) -> None:
-        self._rung = asyncio.Event()
+        self._event = asyncio.Event()
 
-    def ring(self) -> None:
-        self._rung.set()
+    def set(self) -> None:
+        self._event.set()
 
     async def wait(self, seconds: float) -> None:
-        timer = asyncio.get_running_loop().call_later(seconds, self._rung.set)
+        timer = asyncio.get_running_loop().call_later(seconds, self._event.set)
         try:
-            await self._rung.wait()
+            await self._event.wait()
         finally:
             timer.cancel()
-        self._rung.clear()
+        self._event.clear()
 
 
 async def cancel(task: "asyncio.Future[Any] | None") -> None:

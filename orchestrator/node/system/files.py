@@ -11,7 +11,7 @@ from orchestrator.contract.layout import IGNORED_SUFFIX, MARKER_SUFFIXES, STATE_
 
 
 @dataclass
-class Contents:
+class FolderContents:
     """What a copy of a file or folder holds, with all links followed."""
 
     files: dict[Path, Path] = field(default_factory=dict)  # sources, by their path in the copy
@@ -31,9 +31,9 @@ def list_folders(folder: Path) -> set[str]:
     return {os.path.relpath(parent, folder) for parent, _, _ in os.walk(folder)}
 
 
-def contents_of(source: Path) -> Contents:
+def contents_of(source: Path) -> FolderContents:
     """Without SageMaker's markers and the agent's own folder."""
-    contents = Contents()
+    contents = FolderContents()
     pending = [(source, set(source.parent.resolve().joinpath("x").parents))]
     for path, above in pending:
         if path.name == STATE_FOLDER or path.name.endswith((*MARKER_SUFFIXES, IGNORED_SUFFIX)):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from orchestrator.node.scripts.probe.fork_safety import FORK_SAFE, wants_huge_pages
-from orchestrator.node.system.processes import Children
+from orchestrator.node.system.processes import ProcessManager
 
 COMPAT_SWITCH = "ORCHESTRATOR_CUDA_COMPAT"
 
@@ -17,7 +17,7 @@ _COMPAT = Path("/usr/local/cuda/compat")
 _DRIVER = Path("/proc/driver/nvidia/version")
 
 
-async def list_gpus(children: Children) -> list[str]:
+async def list_gpus(children: ProcessManager) -> list[str]:
     """The index or UUID of each GPU that ranks may use. Raises OSError if there are GPUs and their driver fails."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible in ("", "-1") or not shutil.which("nvidia-smi"):
@@ -29,7 +29,7 @@ async def list_gpus(children: Children) -> list[str]:
     return present if visible is None or not present else [name.strip() for name in visible.split(",")]
 
 
-async def gpu_use(children: Children, gpus: list[str]) -> list[float] | None:
+async def gpu_use(children: ProcessManager, gpus: list[str]) -> list[float] | None:
     """From 0 to 1 for each GPU, or None if it cannot be read."""
     query = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", f"--id={','.join(gpus)}"]
     with contextlib.suppress(OSError, ValueError):

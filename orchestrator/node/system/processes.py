@@ -13,7 +13,7 @@ from stat import S_IWUSR
 from typing import Literal
 
 _SET_CHILD_SUBREAPER = 36  # from Linux's prctl.h
-_KILL_PATIENCE = 60.0
+_KILL_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Child:
     exited: "asyncio.Future[int]"
 
 
-class Children:
+class ProcessManager:
     """Every process is started here, as one reaper must serve both them and the orphans that fall to the agent."""
 
     def __init__(self) -> None:
@@ -85,7 +85,7 @@ class Children:
 
         `sparing` is asked anew for each round of kills, as an upload may start between two.
         """
-        deadline = asyncio.get_running_loop().time() + _KILL_PATIENCE
+        deadline = asyncio.get_running_loop().time() + _KILL_TIMEOUT
         for pid in self._running.keys() - set(sparing()):  # all that can be done where there is no /proc
             send_signal(-pid, signal.SIGKILL)
         while (alive := descendants(os.getpid(), sparing())) and asyncio.get_running_loop().time() < deadline:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Origin:
+class CheckpointSource:
     """The run that a new one goes on from."""
 
     name: str
@@ -42,7 +42,7 @@ class Origin:
     trains_again: bool  # else a run that failed in `finalize` goes on there
 
     @classmethod
-    def of(cls, run: "Run", *, trains_again: bool) -> "Origin":
+    def of(cls, run: "Run", *, trains_again: bool) -> "CheckpointSource":
         """Raises UsageError for a run that has nothing to go on from."""
         running = run.describe().state not in FINAL_STATES
         if not (store := run.backend.checkpoint_store(run.name)):

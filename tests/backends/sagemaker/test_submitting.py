@@ -14,7 +14,7 @@ from orchestrator.backends import notes
 from orchestrator.backends.sagemaker import pools
 from orchestrator.contract.progress import no_progress
 from orchestrator.diagnosis.causes import CAUSES
-from orchestrator.diagnosis.transports import Trial, locate_fault
+from orchestrator.diagnosis.transports import TransportTestResult, locate_fault
 from orchestrator.job.request.images import default_image
 from orchestrator.runs.launch import Launch
 from tests.support.aws.permissions import PRINCIPALS
@@ -169,7 +169,7 @@ def failed_with_a_pool(account, job, reason):
     ("reason", "keys", "pool"),
     [
         ("[gpu-fault] rank 0 on algo-1 raised Xid 79", {}, "Terminated"),
-        (locate_fault({"algo-1": [Trial("between", 1)], "algo-2": []}).failure_text(), {}, "Terminated"),
+        (locate_fault({"algo-1": [TransportTestResult("between", 1)], "algo-2": []}).failure_text(), {}, "Terminated"),
         ("[collective-timeout] rank 0 on algo-1 waited", {}, "Reused"),
         ("[user-exception] rank 0 on algo-1 raised KeyError", {}, "Reused"),
         ("[gpu-fault] rank 0 on algo-1 raised Xid 79", {"nodes": 2}, "Available"),

@@ -17,10 +17,10 @@ from orchestrator.contract.layout import Layout
 from orchestrator.node.checkpoints.backups import Backups
 from orchestrator.node.checkpoints.bucket import FolderBucket, upload
 from orchestrator.node.checkpoints.folder import CheckpointFolder
-from orchestrator.node.checkpoints.integrity import is_whole, scan
+from orchestrator.node.checkpoints.integrity import is_complete, scan
 from orchestrator.node.checkpoints.markers import Markers
 from orchestrator.node.checkpoints.names import step_of
-from orchestrator.node.checkpoints.state import State, recover_results, stash_results
+from orchestrator.node.checkpoints.state import CheckpointState, recover_results, stash_results
 from tests.support.hosts import wait_for
 from tests.support.nodes import files_in
 
@@ -46,22 +46,22 @@ def test_a_file_cut_anywhere_is_known_to_be_torn(tmp_path, name):
     path = tmp_path / name
     for length in range(10, len(WHOLE[name])):
         path.write_bytes(WHOLE[name][:length])
-        assert is_whole(path) is False, length
+        assert is_complete(path) is False, length
     path.write_bytes(WHOLE[name])
-    assert is_whole(path) is not False
+    assert is_complete(path) is not False
 
 
 def test_markers_and_temporary_files_are_no_checkpoints(tmp_path):
     for name in ("a.pt", "a.pt.sagemaker-uploaded", "a.pt.sagemaker-uploading", "b.sagemaker-ignore", "c.pt.tmp"):
         (tmp_path / name).touch()
-    State().save(tmp_path)
+    CheckpointState().save(tmp_path)
     assert (list(scan(tmp_path)[0]), scan(tmp_path)[1]) == (["a.pt"], [])
 
 
 @pytest.mark.parametrize(("name", "contents"), [("done.pt", b""), ("a.json", b"{'a': 1"), ("__1_0.distcp", b"")])
 def test_a_name_proves_nothing(tmp_path, name, contents):
     (tmp_path / name).write_bytes(contents)
-    assert is_whole(tmp_path / name) is None
+    assert is_complete(tmp_path / name) is None
 
 
 @pytest.mark.parametrize("is_killed", [False, True])
@@ -188,6 +188,6 @@ def test_training_counts_as_done_only_for_the_same_command_with_all_its_files(tm
 def test_version_1_of_the_state_opens_and_a_torn_one_is_passed_over(tmp_path):
     (path := tmp_path / ".orchestrator/state.json").parent.mkdir()
     path.write_text('{"version": 1, "run": "r", "attempt": 3, "order": ["a"], "trained": null}')
-    assert State.load(tmp_path) == State("r", 3, ["a"])
+    assert CheckpointState.load(tmp_path) == CheckpointState("r", 3, ["a"])
     path.write_text('{"version": 1, "ru')
-    assert State.load(tmp_path) == State()
+    assert CheckpointState.load(tmp_path) == CheckpointState()

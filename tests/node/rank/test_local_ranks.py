@@ -8,14 +8,14 @@ import pytest
 # In a process of its own, as the agent reaps and kills all its descendants.
 AGENT = """
 import asyncio
-from orchestrator.node.system.processes import Children
-from orchestrator.node.rank.local_ranks import Crew
+from orchestrator.node.system.processes import ProcessManager
+from orchestrator.node.rank.local_ranks import LocalRanks
 
 async def main():
-    children = Children()
+    children = ProcessManager()
     rank = children.start(["sleep", "60"])
     upload = asyncio.create_task(children.capture(["sh", "-c", "sleep 0.3; echo uploaded"], None, is_own=True))
-    survivors = await Crew(None, children, None, None, None).end(everything=False)  # the upload starts meanwhile
+    survivors = await LocalRanks(None, children, None, None, None).end(everything=False)  # the upload starts meanwhile
     print(survivors, await rank.exited, await upload)
 
 asyncio.run(main())

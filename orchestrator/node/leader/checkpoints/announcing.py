@@ -28,7 +28,7 @@ class Announcing:
         self._said["uploaded"] = min(manifest.save, self._said.get("uploaded", (manifest.save,))[0]), float("-inf")
         if manifest.name:
             saved_at = manifest.time or max(file.written for file in manifest.own_files.values()) / 1e9
-            self._console.say(f"resuming from {describe(manifest)}")
+            self._console.info(f"resuming from {describe(manifest)}")
             checkpoint = manifest.name if pattern else WHOLE_FOLDER
             self._console.event("resumed", checkpoint=checkpoint, at="train", name=manifest.name, committed_at=saved_at)
 

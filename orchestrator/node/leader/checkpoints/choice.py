@@ -8,10 +8,10 @@ from typing import Any
 
 from orchestrator.contract.checkpoints import Manifest, SavedFile, pack_files
 from orchestrator.contract.names import natural_key
-from orchestrator.node.checkpoints.listing import Copy, Listings, merge
+from orchestrator.node.checkpoints.listing import FileInfo, Listings, merge
 from orchestrator.node.checkpoints.names import (
     candidate,
-    is_descriptive,
+    is_sidecar,
     lies_in,
     series_of,
     step_of,
@@ -21,7 +21,7 @@ from orchestrator.node.leader.checkpoints.manifests import linked_from
 
 
 @dataclass(frozen=True)
-class Choice:
+class ResumePoint:
     manifest: Manifest = field(default_factory=Manifest)  # each file's host has it, in place or as a backup
     passed_over: list[str] = field(default_factory=list)  # files of newer saves, which must be out of sight
 
@@ -57,7 +57,7 @@ def take_in_from_s3(commits: Commits, listings: Listings, highest: Mapping[str, 
     links = {name for name, file in commits.newest.files.items() if file.link}  # S3 may have copies in their place
     newest = _newest_steps(commits.newest, pattern)
 
-    def is_newer(name: str, copy: Copy) -> bool:
+    def is_newer(name: str, copy: FileInfo) -> bool:
         if copy.written:  # by `prepare`
             return False
         if versions := [manifest.files[name] for manifest in commits.history if name in manifest.files]:
@@ -70,7 +70,7 @@ def take_in_from_s3(commits: Commits, listings: Listings, highest: Mapping[str, 
     commits.begin(listings, newer if commits.newest.name else ())
 
 
-def choose(commits: Commits, order: Sequence[str] = (), avoiding: Collection[str] = ()) -> Choice:
+def choose(commits: Commits, order: Sequence[str] = (), avoiding: Collection[str] = ()) -> ResumePoint:
     """The newest commit that is all there, and else the newest save that is not provably damaged.
 
     `order` is what earlier releases recorded of the matches of `resume.from`. `avoiding` are `identity` values.
@@ -83,7 +83,7 @@ def choose(commits: Commits, order: Sequence[str] = (), avoiding: Collection[str
         if identity(manifest) not in avoiding and sources.have(needed):
             files = _available(history[index::-1], sources)
             chosen = commits.manifests.with_logs(replace(manifest, files=files), commits.listings)
-            return Choice(chosen, _passed_over(commits, chosen, history[index:]))
+            return ResumePoint(chosen, _passed_over(commits, chosen, history[index:]))
     best = merge(commits.listings)
     committed = ((name, file) for each in history for name, file in each.own_files.items() if not file.optional)
     short = (name for name, file in committed if name not in best or best[name][1].size < file.size)
@@ -91,7 +91,7 @@ def choose(commits: Commits, order: Sequence[str] = (), avoiding: Collection[str
     return _by_looks(commits, order, incomplete, avoiding)
 
 
-def choose_unguarded(commits: Commits, order: Sequence[str] = ()) -> Choice:
+def choose_unguarded(commits: Commits, order: Sequence[str] = ()) -> ResumePoint:
     """The newest save, whatever its state."""
     return replace(_by_looks(commits, order, None, ()), passed_over=[])
 
@@ -99,7 +99,7 @@ def choose_unguarded(commits: Commits, order: Sequence[str] = ()) -> Choice:
 def identity(manifest: Manifest) -> str:
     """The same for two manifests whose checkpoints have the same contents."""
     files = manifest.own_files
-    names = [name for name in files if not is_descriptive(name)] or files
+    names = [name for name in files if not is_sidecar(name)] or files
     return str(hash(frozenset((name, files[name].size, files[name].fingerprint, files[name].link) for name in names)))
 
 
@@ -172,7 +172,9 @@ def _newest_steps(manifest: Manifest, pattern: str | None) -> dict[str, tuple[in
     return {series: number for number, series in steps}
 
 
-def _by_looks(commits: Commits, order: Sequence[str], incomplete: set[str] | None, avoiding: Collection[str]) -> Choice:
+def _by_looks(
+    commits: Commits, order: Sequence[str], incomplete: set[str] | None, avoiding: Collection[str]
+) -> ResumePoint:
     """`incomplete` are the steps that lack a committed file; with None, nothing counts as damaged."""
     pattern = commits.pattern
     best = {name: held for name, held in merge(commits.listings).items() if not held[1].is_log(name, pattern)}
@@ -186,7 +188,7 @@ def _by_looks(commits: Commits, order: Sequence[str], incomplete: set[str] | Non
 
     def age(path: str) -> tuple[object, ...]:
         # One that was never recorded came after those that were: the record may be the last thing to reach S3.
-        _, written = max((not is_descriptive(name), file.written) for name, file in units[path].items())
+        _, written = max((not is_sidecar(name), file.written) for name, file in units[path].items())
         return written, position.get(path, len(position)), natural_key(path)
 
     paths = sorted(units, key=age)
@@ -208,11 +210,11 @@ def _by_looks(commits: Commits, order: Sequence[str], incomplete: set[str] | Non
             break
         damaged |= {path for path in whole if not manifest.own_files.keys().isdisjoint(whole[path])}
         rest = {name: file for name, file in rest.items() if name not in manifest.own_files}
-    if not manifest.name or (not pattern and all(map(is_descriptive, manifest.own_files)) and torn - _notes(torn)):
+    if not manifest.name or (not pattern and all(map(is_sidecar, manifest.own_files)) and torn - _notes(torn)):
         manifest = replace(manifest, name="", save=0, files={n: f for n, f in manifest.files.items() if n in rest})
     passed_over = torn | {name for path in damaged for name in units[path]}
     passed_over |= {name for name in best if not lies_in(name, units) and name not in rest}
-    return Choice(commits.manifests.with_logs(manifest, commits.listings), sorted(passed_over))
+    return ResumePoint(commits.manifests.with_logs(manifest, commits.listings), sorted(passed_over))
 
 
 def _is_damaged(files: Mapping[str, SavedFile], before: Mapping[str, SavedFile], torn: set[str]) -> bool:
@@ -236,16 +238,16 @@ def _manifest_of(
         saves[index] = saves[index] | dict(unit)
     files = {}
     for number, save in enumerate(saves, first):
-        has_data = not all(map(is_descriptive, save))
+        has_data = not all(map(is_sidecar, save))
         for name, file in save.items():
-            is_note = has_data and is_descriptive(name) and not step_of(name, pattern)
+            is_note = has_data and is_sidecar(name) and not step_of(name, pattern)
             files[name] = replace(file, save=number, optional=is_note)
     checkpoints = [n for n, save in enumerate(saves, first) if commits.manifests.is_checkpoint(save, Manifest())]
-    weights = [number for number in checkpoints if not all(map(is_descriptive, saves[number - first]))]
+    weights = [number for number in checkpoints if not all(map(is_sidecar, saves[number - first]))]
     manifest = Manifest((first + len(saves)) // 2, "", max(weights or checkpoints, default=0), 0, files)
     name = commits.manifests.name_of(manifest.own_files) if manifest.save else ""
     return replace(manifest, name=name, files=commits.manifests.still_needed(files, commits.listings))
 
 
 def _notes(names: Iterable[str]) -> set[str]:
-    return set(filter(is_descriptive, names))
+    return set(filter(is_sidecar, names))

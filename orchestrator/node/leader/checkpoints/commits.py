@@ -11,13 +11,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from orchestrator.contract.checkpoints import Manifest, SavedFile
-from orchestrator.node.checkpoints.listing import Copy, Listing, Listings, merge
+from orchestrator.node.checkpoints.listing import FileInfo, Listing, Listings, merge
 from orchestrator.node.checkpoints.names import (
     Step,
     candidate,
     is_checkpoint_log,
-    is_descriptive,
     is_note,
+    is_sidecar,
     lies_in,
     series_of,
     step_of,
@@ -44,7 +44,7 @@ class Commits:
         self.listings: dict[str, Listing] = {}
         self.changes: dict[str, Change] = {}
         self._saves = Saves(pattern)
-        self._accounted: dict[str, dict[str, Copy]] = {}  # by host, the copies that are no news
+        self._accounted: dict[str, dict[str, FileInfo]] = {}  # by host, the copies that are no news
         self._seen: dict[str, tuple[object, float, float]] = {}  # each changed name's copies, and since when
         self._pruned: set[Step] = set()  # since the last look
         self._ever_pruned: set[str] = set()
@@ -72,11 +72,11 @@ class Commits:
     def observe(self, listings: Listings, now: float) -> None:
         """Takes the new listings of any nodes."""
         self.listings.update(listings)
-        copies: dict[str, dict[str, tuple[Copy, int]]] = defaultdict(dict)
+        copies: dict[str, dict[str, tuple[FileInfo, int]]] = defaultdict(dict)
         for host, listing in self.listings.items():
             accounted = self._accounted.setdefault(host, {})
             for name in accounted.keys() - listing.files.keys():
-                if accounted[name].size >= 0 and not is_descriptive(name) and (step := step_of(name, self.pattern)):
+                if accounted[name].size >= 0 and not is_sidecar(name) and (step := step_of(name, self.pattern)):
                     self._pruned.add(step)
                 accounted[name] = accounted[name]._replace(size=-1)  # its count of writes still holds
             for name, copy in listing.files.items():
@@ -180,12 +180,12 @@ class Commits:
             named = {path for change in save.changes.values() for path in change.copy.mentions}
             named |= {link_target(name, change.copy.link) for name, change in save.changes.items() if change.copy.link}
             others = self.changes.keys() - save.changes.keys() - save.earlier.keys() if named else ()
-            only_notes = all(is_descriptive(name) and step_of(name, self.pattern) for name in save.changes)
-            lacks_weights = only_notes and not all(map(is_descriptive, save.usual))
+            only_notes = all(is_sidecar(name) and step_of(name, self.pattern) for name in save.changes)
+            lacks_weights = only_notes and not all(map(is_sidecar, save.usual))
             if save.finished and not lacks_weights and not any(lies_in(name, named) for name in others):
                 yield save
 
-    def _change(self, name: str, held: Mapping[str, tuple[Copy, int]], now: float) -> Change:
+    def _change(self, name: str, held: Mapping[str, tuple[FileInfo, int]], now: float) -> Change:
         versions = [(host, copy.version, copy.condition == "open") for host, (copy, _) in held.items()]
         before, first, last = self._seen.get(name, (None, now, now))
         last = last if versions == before else now
@@ -200,8 +200,8 @@ class Commits:
         known = {n for files in self._accounted.values() for n, copy in files.items() if copy.size >= 0 and steps}
         known |= {name for name in steps if name in self.newest.files}
         existing = {step.path for name in known if not is_note(name) and (step := step_of(name, self.pattern))}
-        has_data = {step.path for name in known if not is_descriptive(name) and (step := step_of(name, self.pattern))}
-        existing -= {s.path for n, s in steps.items() if n in known and not (is_descriptive(n) and s.path in has_data)}
+        has_data = {step.path for name in known if not is_sidecar(name) and (step := step_of(name, self.pattern))}
+        existing -= {s.path for n, s in steps.items() if n in known and not (is_sidecar(n) and s.path in has_data)}
         saves = {s.path: f.save for n, f in self.newest.files.items() if f.save and (s := step_of(n, self.pattern))}
         late = [name for name, step in steps.items() if step.path in existing]
         self._late = {name: saves[steps[name].path] for name in late if steps[name].path in saves}
@@ -270,7 +270,7 @@ class Commits:
         if save.usual:  # another node's shard
             hosts = {file.host for file in first.own_files.values()}
             return all(c.host not in hosts and n not in first.files for n, c in save.changes.items())
-        is_data = not all(map(is_descriptive, first.own_files)) or all(map(is_descriptive, save.changes))
+        is_data = not all(map(is_sidecar, first.own_files)) or all(map(is_sidecar, save.changes))
         return is_data and {candidate(name, self.pattern) for name in save.changes} <= {None, first.name}
 
     def _is_first_round(self, save: Save) -> bool:

@@ -13,20 +13,20 @@ from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.evidence import blame_nodes
 from orchestrator.node.checkpoints.folder import MOST_FILES
 from orchestrator.node.checkpoints.listing import Listing, merge
-from orchestrator.node.checkpoints.names import is_descriptive
-from orchestrator.node.checkpoints.state import State
-from orchestrator.node.config.node import Setting
+from orchestrator.node.checkpoints.names import is_sidecar
+from orchestrator.node.checkpoints.state import CheckpointState
+from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure, failure
 from orchestrator.node.leader.checkpoints import choice
 from orchestrator.node.leader.checkpoints.agent_sync import AgentSync
 from orchestrator.node.leader.checkpoints.announcing import Announcing
-from orchestrator.node.leader.checkpoints.choice import Choice
+from orchestrator.node.leader.checkpoints.choice import ResumePoint
 from orchestrator.node.leader.checkpoints.commits import Commits
 from orchestrator.node.leader.checkpoints.manifests import is_artifact, linked_from
 from orchestrator.node.leader.checkpoints.sagemaker_sync import SageMakerSync
 from orchestrator.node.leader.checkpoints.sync import Sync, saved_files
 from orchestrator.node.leader.checkpoints.watching import Watching, compute
-from orchestrator.node.leader.coordinator import Command
+from orchestrator.node.leader.coordinator import Coordinator
 from orchestrator.node.link.calls import Answer, Call
 from orchestrator.node.link.wire import HEARTBEAT
 from orchestrator.node.log.console import Console
@@ -37,21 +37,23 @@ _LAST_UPLOAD_AFTER_A_STOP = 113.0  # of SageMaker's 120 seconds
 _MANY_FILES = "Keep other data out of ${checkpoint_dir}, or name the checkpoints under `resume.from`."
 
 
-class Coordinator:
+class CheckpointManager:
     def __init__(
-        self, setting: Setting, opened: Answer, command: Command, call: Call, console: Console, clock: Clock
+        self, config: NodeConfig, opened: Answer, command: Coordinator, call: Call, console: Console, clock: Clock
     ) -> None:
         """`opened` is what the leader's own node has found of an earlier container."""
-        plan, found = setting.plan, State.from_dict(opened["state"])
-        own_run = found.run == setting.run
+        plan, found = config.plan, CheckpointState.from_dict(opened["state"])
+        own_run = found.run == config.run
         self.state = (
-            found if own_run else State(setting.run, 0, found.order, found.trained, found.commits, found.highest)
+            found
+            if own_run
+            else CheckpointState(config.run, 0, found.order, found.trained, found.commits, found.highest)
         )
         self.read: bool | None = None  # whether the script has read the checkpoint of this attempt
         self.died_after_reading = math.inf  # seconds from its last use of that
-        self._plan, self._host = plan, setting.topology.host
+        self._plan, self._host = plan, config.topology.host
         self._command, self._call, self._console, self._clock = command, call, console, clock
-        self._artifacts = _artifacts_among_checkpoints(setting)
+        self._artifacts = _artifacts_among_checkpoints(config)
         self._commits = Commits(plan.resume_from, self._artifacts, self.state.commits)
         self._announcing = Announcing(console, clock, plan.checkpoint_sync == "sagemaker")
         self._sync = self._choose_sync(opened)
@@ -60,7 +62,7 @@ class Coordinator:
         self._has_trained = self._is_settled = self._awaits_reading = self._has_warned = False
         self._too_many: dict[str, int] = {}
         if opened.get("damaged"):
-            console.say(f"passing over {name_some(opened['damaged'])} in the store: not whole")
+            console.info(f"passing over {name_some(opened['damaged'])} in the store: not whole")
 
     @property
     def history(self) -> list[Manifest]:
@@ -73,12 +75,12 @@ class Coordinator:
         for host, count in self._too_many.items():
             raise failure("bad-config", host, _too_many(count), _MANY_FILES)
 
-    def choose(self, avoiding: Collection[str] = ()) -> Choice:
+    def choose(self, avoiding: Collection[str] = ()) -> ResumePoint:
         if not self._plan.checkpoint_guard:
             return choice.choose_unguarded(self._commits, self.state.order)
         return choice.choose(self._commits, self.state.order, avoiding)
 
-    async def choose_before(self, failed: Choice) -> Choice:
+    async def choose_before(self, failed: ResumePoint) -> ResumePoint:
         avoiding = [choice.identity(failed.manifest)]
         if not self.choose(avoiding).manifest.name and isinstance(self._sync, AgentSync):
             found = await self._call(self._host, "download_before", {"save": failed.manifest.save})
@@ -90,7 +92,7 @@ class Coordinator:
         """For one that was passed over in vain."""
         self._commits.adopt(manifest)
 
-    async def restore(self, chosen: Choice) -> None:
+    async def restore(self, chosen: ResumePoint) -> None:
         """Has every node's folder look as the choice says, and watches for saves from then on."""
         self._begin(chosen, await self._command.ask("restore", self._orders(chosen, None, for_training=True)))
         self._announcing.note_resumed(self._commits.newest, self._plan.resume_from)
@@ -106,14 +108,14 @@ class Coordinator:
         links = {name: file for name, file in self._commits.newest.files.items() if file.link and self._is_new}
         await self._take_in(await self._command.ask("survey", self._command.everyone()), is_done=not self._is_new)
         self.state.attempt, self._is_settled = self._command.attempt, True
-        await self._restore(Choice(), {})  # only prunes
+        await self._restore(ResumePoint(), {})  # only prunes
         best = merge(self._commits.listings)
         # Nothing is put back: what the script has deleted or left unfinished at its end, it has no more use for.
         names = self._commits.newest.files.keys() | self._commits.changes.keys()
         files = {
             n: copy.saved_on(host) for n, (host, copy) in best.items() if n in names or is_artifact(n, self._artifacts)
         }
-        chosen = Choice(Manifest(files={name: replace(file, save=1) for name, file in (files | links).items()}))
+        chosen = ResumePoint(Manifest(files={name: replace(file, save=1) for name, file in (files | links).items()}))
         await self._restore(chosen, {self._host: self._for_the_model(chosen.manifest)})
         try:
             await self._restore(chosen, {self._host: chosen.manifest.files if self._plan.finalize else ()})
@@ -177,7 +179,7 @@ class Coordinator:
         if (
             self._plan.resume_from
             and not newest.name
-            and (others := [n for n in saved_files(newest) if not is_descriptive(n)])
+            and (others := [n for n in saved_files(newest) if not is_sidecar(n)])
         ):
             summary = f"`resume.from` is {self._plan.resume_from}, which matches none of {name_some(others)}"
             self._console.warn(blame_nodes("bad-config", [], summary, advice="Give its path within ${checkpoint_dir}."))
@@ -225,21 +227,21 @@ class Coordinator:
         seconds = (answer["died_after_reading"] for answer in answers.values())
         self.died_after_reading = min((each for each in seconds if each is not None), default=math.inf)
 
-    async def _restore(self, chosen: Choice, wanted: Mapping[str, Collection[str]]) -> None:
+    async def _restore(self, chosen: ResumePoint, wanted: Mapping[str, Collection[str]]) -> None:
         """For the nodes that have anything to do."""
         orders = {host: its for host, its in self._orders(chosen, wanted).items() if its["lacking"] or its["prune"]}
         for host, answer in (await self._command.ask("restore", orders)).items():
             self._commits.listings[host] = Listing.from_dict(answer["listing"])
 
     def _orders(
-        self, chosen: Choice, wanted: Mapping[str, Collection[str]] | None, for_training: bool = False
+        self, chosen: ResumePoint, wanted: Mapping[str, Collection[str]] | None, for_training: bool = False
     ) -> dict[str, Answer]:
         sparing = chosen.manifest.files or self._commits.newest.own_files
         due = self._watching.pruning.due(math.inf, sparing) if self._plan.checkpoint_guard else {}
         orders = chosen.orders(self._commits.listings, wanted)
         return {host: {**its, "prune": due.get(host, []), "for_training": for_training} for host, its in orders.items()}
 
-    def _begin(self, chosen: Choice, answers: Mapping[str, Answer]) -> None:
+    def _begin(self, chosen: ResumePoint, answers: Mapping[str, Answer]) -> None:
         listings = {host: Listing.from_dict(answer["listing"]) for host, answer in answers.items()}
         self._commits.adopt(chosen.manifest)
         self._commits.begin({**self._commits.listings, **listings})
@@ -274,10 +276,10 @@ def _too_many(count: int) -> str:
     return f"there are {count} checkpoint files, and at most {MOST_FILES} can be shared between nodes"
 
 
-def _artifacts_among_checkpoints(setting: Setting) -> list[str]:
+def _artifacts_among_checkpoints(config: NodeConfig) -> list[str]:
     """As globs within that folder. `*` there also matches a slash, so they match no less than in `artifacts`."""
-    folder = f"{setting.layout.checkpoints}/"
-    paths = (f"{os.path.normpath(setting.folder / each)}/" for each in setting.fill(setting.plan.artifacts))
+    folder = f"{config.layout.checkpoints}/"
+    paths = (f"{os.path.normpath(config.folder / each)}/" for each in config.fill(config.plan.artifacts))
     return [
         path.removeprefix(folder).replace("**/", "*").rstrip("/") or "*" for path in paths if path.startswith(folder)
     ]

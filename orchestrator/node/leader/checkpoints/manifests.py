@@ -10,8 +10,8 @@ from orchestrator.contract.names import natural_key
 from orchestrator.node.checkpoints.listing import Listings, merge
 from orchestrator.node.checkpoints.names import (
     candidate,
-    is_descriptive,
     is_note,
+    is_sidecar,
     lies_in,
     series_of,
     step_of,
@@ -32,10 +32,10 @@ class Manifests:
 
     def is_checkpoint(self, names: Collection[str], previous: Manifest) -> bool:
         """Whether a save of these files takes the place of the previous checkpoint, or only lies beside it."""
-        has_data = not all(map(is_descriptive, previous.own_files))
+        has_data = not all(map(is_sidecar, previous.own_files))
         if self._pattern:
             names = [name for name in names if candidate(name, self._pattern)]
-        is_lesser = is_descriptive if has_data else is_note
+        is_lesser = is_sidecar if has_data else is_note
         return any(candidate(name, self._pattern) == name or not is_lesser(name) for name in names)
 
     def following(self, previous: Manifest, save: Save, listings: Listings, gone_before: Collection[str]) -> Manifest:
@@ -90,9 +90,9 @@ class Manifests:
 
     def name_of(self, files: Files) -> str:
         """The newest match of `resume.from`, or else the one file or folder that has the weights."""
-        data = [name for name in files if not is_descriptive(name) and not files[name].link] or list(files)
+        data = [name for name in files if not is_sidecar(name) and not files[name].link] or list(files)
         if matches := [name for name in files if candidate(name, self._pattern)]:
-            matches = [name for name in matches if not is_descriptive(name)] or matches
+            matches = [name for name in matches if not is_sidecar(name)] or matches
             newest = max(matches, key=lambda name: (files[name].written, natural_key(name)))
             return candidate(newest, self._pattern) or newest
         steps = {step.path for name in data if (step := step_of(name, self._pattern))}
@@ -101,9 +101,9 @@ class Manifests:
     def _with_optional_notes(self, save: Save) -> dict[str, SavedFile]:
         """A note from before the weights beside it, if it were saved with them, would be there before them again."""
         files = save.files
-        began = min((file.written for name, file in files.items() if not is_descriptive(name)), default=None)
+        began = min((file.written for name, file in files.items() if not is_sidecar(name)), default=None)
         for name, file in files.items():
-            if is_descriptive(name) and candidate(name, self._pattern) != name:
+            if is_sidecar(name) and candidate(name, self._pattern) != name:
                 as_before = bool(save.joins) or (name in save.usual and save.usual[name].optional)
                 files[name] = replace(file, optional=as_before if began is None else file.written < began)
         return files

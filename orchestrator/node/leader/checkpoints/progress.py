@@ -8,7 +8,7 @@ from orchestrator.diagnosis.evidence import RankState
 _REPORTED_WITHIN = 1.1
 
 
-class Collectives:
+class CollectiveProgress:
     def __init__(self) -> None:
         self._counts: dict[int, int] = {}
         self._grew_at: dict[int, tuple[float, float]] = {}  # the last two times

@@ -8,12 +8,12 @@ from orchestrator.contract.checkpoints import Manifest
 from orchestrator.contract.names import name_some
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import RankState, blame_nodes
-from orchestrator.diagnosis.restarts import Progress
-from orchestrator.node.checkpoints.names import candidate, is_descriptive, series_of, step_of
+from orchestrator.diagnosis.restarts import CheckpointProgress
+from orchestrator.node.checkpoints.names import candidate, is_sidecar, series_of, step_of
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader.checkpoints.announcing import describe
-from orchestrator.node.leader.checkpoints.choice import Choice, identity
-from orchestrator.node.leader.checkpoints.manager import Coordinator
+from orchestrator.node.leader.checkpoints.choice import ResumePoint, identity
+from orchestrator.node.leader.checkpoints.manager import CheckpointManager
 from orchestrator.node.log.console import Console
 
 _LOADING = re.compile(r"\b_?load(?:_state_dict|_state|_file|_checkpoint|_from_checkpoint)?$")
@@ -22,12 +22,12 @@ _WASTE = "starting from nothing could waste the job"
 
 
 class Resuming:
-    def __init__(self, checkpoints: Coordinator, pattern: str | None, console: Console) -> None:
-        self.choice = Choice()
+    def __init__(self, checkpoints: CheckpointManager, pattern: str | None, console: Console) -> None:
+        self.choice = ResumePoint()
         self._checkpoints = checkpoints
         self._pattern = pattern
         self._console = console
-        self._resumed = Choice()  # by the attempt that ran last
+        self._resumed = ResumePoint()  # by the attempt that ran last
         self._seen: set[str] = set()  # contents that attempts began with
         self._came_whole = False  # whether the job began with a checkpoint that is not known to be half uploaded
         self._steps: set[str] = set()
@@ -50,7 +50,7 @@ class Resuming:
     async def restore(self) -> None:
         self._resumed = chosen = self.choice
         if chosen.passed_over:
-            self._console.say(f"passing over {name_some(self._units(chosen.passed_over))}")
+            self._console.info(f"passing over {name_some(self._units(chosen.passed_over))}")
         commits = [each for each in self._checkpoints.history if each.name and each.time]
         if commits and chosen.manifest.name and not chosen.manifest.time:
             summary = f"no committed checkpoint is whole, so {describe(chosen.manifest)} is taken as it is"
@@ -60,7 +60,7 @@ class Resuming:
         await self._checkpoints.restore(chosen)
         self._steps |= {each.name for each in self._checkpoints.history if step_of(f"{each.name}/", None)}
 
-    async def choose_next(self) -> Progress:
+    async def choose_next(self) -> CheckpointProgress:
         """After an attempt has failed."""
         checkpoints, resumed = self._checkpoints, self._resumed.manifest
         await checkpoints.survey()
@@ -76,7 +76,7 @@ class Resuming:
         elif self._not_loaded:  # the one before did no better
             checkpoints.prefer(self._not_loaded)
             self.choice = checkpoints.choose()
-        return Progress(
+        return CheckpointProgress(
             is_new and not is_ignored and not is_again, bool(chosen.name), is_ignored, bool(checkpoints.read)
         )
 
@@ -110,7 +110,7 @@ class Resuming:
         names = self.choice.passed_over
         if self._pattern:
             return self._units([name for name in names if candidate(name, self._pattern)])
-        return self._units([name for name in names if not is_descriptive(name)])
+        return self._units([name for name in names if not is_sidecar(name)])
 
     def _all_damaged(self) -> Verdict:
         names = self._damaged() or [each.name for each in self._checkpoints.history if each.name]

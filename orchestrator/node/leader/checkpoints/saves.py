@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.contract.checkpoints import SavedFile
-from orchestrator.node.checkpoints.listing import Copy
-from orchestrator.node.checkpoints.names import candidate, is_descriptive, series_of, step_of
+from orchestrator.node.checkpoints.listing import FileInfo
+from orchestrator.node.checkpoints.names import candidate, is_sidecar, series_of, step_of
 
 _WRITTEN_AT_ONCE = 4096  # a file this small is empty or whole
 _LEFT_OPEN_AFTER = 5.0
@@ -23,7 +23,7 @@ class Change(NamedTuple):
     """A file that differs from the last commit."""
 
     host: str
-    copy: Copy
+    copy: FileInfo
     writes: int  # since then
     first_seen: float
     last_seen: float  # when it last changed, on any node
@@ -172,8 +172,8 @@ class Saves:
             fullest = max(steps_so_far, key=len) if numbers else set()
             names += fullest
         times = {name: change.copy.written for name, change in newest.items()}
-        began = min((time for name, time in times.items() if not is_descriptive(name)), default=0)
-        return {n: SavedFile(-1, 0, optional=is_descriptive(n) and times.get(n, began) < began) for n in names}
+        began = min((time for name, time in times.items() if not is_sidecar(name)), default=0)
+        return {n: SavedFile(-1, 0, optional=is_sidecar(n) and times.get(n, began) < began) for n in names}
 
     def _rounds(
         self, usual: Mapping[str, SavedFile], newest: Mapping[str, Change], steps: Mapping[str, list[tuple[int, ...]]]
@@ -242,6 +242,6 @@ class Saves:
             change.copy.condition == "closed"
             or (series_of(name), change.copy.size) in sizes
             or (0 < change.copy.size < _WRITTEN_AT_ONCE and series_of(name) not in large)
-            or (series_of(name) not in needed and is_descriptive(name))
+            or (series_of(name) not in needed and is_sidecar(name))
             for name, change in changes.items()
         )

@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.contract.checkpoints import Manifest, SavedFile, pack_files
-from orchestrator.node.checkpoints.state import State
+from orchestrator.node.checkpoints.state import CheckpointState
 from orchestrator.node.leader.checkpoints.commits import Commits
 from orchestrator.node.link.calls import Call
 
 
 class Sync:
     def __init__(
-        self, commits: Commits, state: State, call: Call, leader: str, on_uploaded: Callable[[Manifest], None]
+        self, commits: Commits, state: CheckpointState, call: Call, leader: str, on_uploaded: Callable[[Manifest], None]
     ) -> None:
         self.in_use: list[Manifest] = []  # whose backups must stay for now
         self._commits = commits
@@ -21,7 +21,7 @@ class Sync:
         self._call = call
         self._leader = leader
         self._on_uploaded = on_uploaded
-        self._written: State | None = None
+        self._written: CheckpointState | None = None
 
     async def step(self, backed_up: Manifest) -> bool:
         """Does what is due, and returns whether more is to come. `backed_up` is the last commit that nodes kept."""

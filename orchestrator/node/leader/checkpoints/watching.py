@@ -12,13 +12,13 @@ from orchestrator.diagnosis.evidence import blame_nodes
 from orchestrator.node.checkpoints.listing import Listing, Listings
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader.checkpoints.commits import Commits
-from orchestrator.node.leader.checkpoints.progress import Collectives, none_waits
+from orchestrator.node.leader.checkpoints.progress import CollectiveProgress, none_waits
 from orchestrator.node.leader.checkpoints.pruning import Pruning
 from orchestrator.node.leader.checkpoints.sync import Sync, backup_keys, by_host, saved_files
 from orchestrator.node.leader.cluster import Cluster
 from orchestrator.node.link.calls import Answer, Call, call_each
 from orchestrator.node.log.console import Console
-from orchestrator.node.system.clock import Bell, Clock, cancel
+from orchestrator.node.system.clock import Clock, Wakeup, cancel
 
 _MANY_FILES = 1000
 _BUSY, _IDLE, _AFTER_AN_ERROR = 0.2, 1.0, 5.0
@@ -47,7 +47,7 @@ class Watching:
         call: Call,
         console: Console,
         clock: Clock,
-        on_news: Callable[[str | None, Answer], None],
+        on_change: Callable[[str | None, Answer], None],
     ) -> None:
         """`on_news` gets each node's answers, and no host after each look for commits."""
         self.pruning = Pruning(plan.resume_from)
@@ -59,19 +59,19 @@ class Watching:
         self._call = call
         self._console = console
         self._clock = clock
-        self._on_news = on_news
+        self._on_news = on_change
         self._news: dict[str, Listing] = {}
-        self._collectives = Collectives()
+        self._collectives = CollectiveProgress()
         self._asked = Manifest()  # the last that the nodes were asked to keep
         self._backed_up = Manifest()  # the last that may be uploaded
         self._kept: list[Manifest] = []  # the last two that they could
-        self._bells: dict[Duty, Bell] = {duty: Bell() for duty in (self._commit, self._keep, self._upload)}
+        self._bells: dict[Duty, Wakeup] = {duty: Wakeup() for duty in (self._commit, self._keep, self._upload)}
         self._tasks: list[asyncio.Task[None]] = []
         self._uploading: asyncio.Task[None] | None = None
         self._errors: set[str] = set()
 
     def start(self) -> None:
-        self._collectives, self._news = Collectives(), {}
+        self._collectives, self._news = CollectiveProgress(), {}
         duties: list[Duty] = [
             *(partial(self._listen, host) for host in self._cluster.members),
             self._commit,
@@ -84,7 +84,7 @@ class Watching:
         """Uploads go on between attempts, and during `finalize`."""
         self._backed_up = newest or self._backed_up
         self._uploading = self._uploading or asyncio.create_task(self._repeat(self._upload))
-        self._bells[self._upload].ring()
+        self._bells[self._upload].set()
 
     async def stop(self, uploads_too: bool = False) -> None:
         for task in (*self._tasks, self._uploading if uploads_too else None):
@@ -108,10 +108,10 @@ class Watching:
             self._console.warn(verdict)
 
     async def _repeat(self, duty: Duty) -> None:
-        bell = self._bells.get(duty, Bell())
+        wakeup = self._bells.get(duty, Wakeup())
         while True:
             try:
-                await bell.wait(await duty())
+                await wakeup.wait(await duty())
             except Exception as error:
                 self.complain(error)
                 await asyncio.sleep(_AFTER_AN_ERROR)
@@ -120,7 +120,7 @@ class Watching:
         if answer := await self._call(host, "listing", {"after": self.serials.get(host, 0)}):
             self.serials[host], self._news[host] = answer["serial"], Listing.from_dict(answer["listing"])
             self._on_news(host, answer)
-            self._bells[self._commit].ring()
+            self._bells[self._commit].set()
         return 0
 
     async def _commit(self) -> float:
@@ -135,7 +135,7 @@ class Watching:
                 commits.commit(now, trained_since, none_waits(ranks), time.time())
 
         await compute(work, {**commits.listings, **news})
-        self._bells[self._keep].ring()
+        self._bells[self._keep].set()
         self._on_news(None, {})
         await asyncio.sleep(min(4 * (time.process_time() - began), _AFTER_AN_ERROR))  # the ranks need the cores
         return _BUSY if commits.changes else _IDLE

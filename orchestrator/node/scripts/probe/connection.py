@@ -16,7 +16,7 @@ from typing import Any
 
 from . import AGENT_FOLDER, launched
 from .recorder import Recorder
-from .stacks import Progress, describe_thread
+from .stacks import StackProgress, describe_thread
 
 _CATCH_UP = 1.0  # for the GPU, and NCCL's watchdog, to get to the last collective
 _STILL_AFTER = 0.4
@@ -33,7 +33,7 @@ class Probe:
     def connect(self) -> None:
         self._looks = self._waits = 0
         self._counters, self._moved_at = None, time.monotonic()
-        self._progress: Progress | None = None
+        self._progress: StackProgress | None = None
         self._main_thread = _thread.get_ident()
         # Reentrant, as a signal handler or a finalizer may reap a child in the middle of a message.
         self._sending, self._serving = _thread.RLock(), _thread.allocate_lock()
@@ -162,7 +162,7 @@ class Probe:
             self._counters, self._moved_at = status["counters"], time.monotonic()
         held_for: float | None = 0.0
         if self._joined and time.monotonic() - self._moved_at > _STILL_AFTER:
-            self._progress = self._progress or Progress()
+            self._progress = self._progress or StackProgress()
             held_for = self._progress.held_for()
         first_step, self._stepping = status["completed"] and not self._stepping, bool(status["completed"])
         if not question and not first_step:

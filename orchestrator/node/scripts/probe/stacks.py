@@ -52,7 +52,7 @@ def _names_on_line(frame: types.FrameType) -> list[str]:
 _last_names: list[Any] = [None, []]
 
 
-class Progress:
+class StackProgress:
     """Tells a main thread that runs Python from one that is held in a single native call.
 
     Both can use a whole core at one line, as CUDA waits by spinning. So the interpreter is asked to raise a semaphore

@@ -4,13 +4,13 @@ import itertools
 
 import pytest
 
-from orchestrator.node.checkpoints.listing import Copy, Listing
+from orchestrator.node.checkpoints.listing import FileInfo, Listing
 from orchestrator.node.leader.checkpoints.announcing import Announcing
 from orchestrator.node.leader.checkpoints.choice import choose, take_in_from_s3
 from orchestrator.node.leader.checkpoints.commits import Commits
 from tests.support.simulation import Diary
 
-WHOLE, TORN, EMPTY = Copy(10, 1, 0), Copy(5, 1, 0, "torn"), Copy(0, 0, 0, "unsure")
+WHOLE, TORN, EMPTY = FileInfo(10, 1, 0), FileInfo(5, 1, 0, "torn"), FileInfo(0, 0, 0, "unsure")
 
 
 def pick(files, pattern, order=(), others=None):
@@ -72,7 +72,7 @@ def test_large_saves_under_sagemakers_sync_get_one_warning(gigabytes, is_mirrore
 @pytest.mark.parametrize("names", [("shard0.pt", "shard1.pt"), ("model.pt", "rng1.pt")])
 def test_a_node_that_is_slow_to_report_does_not_part_its_files_from_the_save(names):
     def listing(name, step):
-        return Listing({name: Copy(10, step, step, writes=step)})
+        return Listing({name: FileInfo(10, step, step, writes=step)})
 
     commits = Commits(None)
     commits.begin({"a": Listing(), "b": Listing()})
@@ -92,7 +92,7 @@ def test_files_of_the_checkpoints_folder_belong_together_again_whenever_the_lead
         commits.begin({"a": Listing()})
         for index, (part, step) in enumerate(saves):
             writes, now = sum(each == part for each, _ in saves[: index + 1]), now + 1
-            files[f"last/{part}.pt"] = Copy(5000, step, now * 10**9, writes=writes)
+            files[f"last/{part}.pt"] = FileInfo(5000, step, now * 10**9, writes=writes)
             if (*looks, True)[index] or (part, step) in training_follows:
                 commits.observe({"a": Listing(dict(files))}, now)
                 commits.commit(now, trained_since=0, none_waits=False, time=now)
