@@ -19,7 +19,7 @@ from orchestrator.contract.layout import Layout
 from orchestrator.contract.plan import Plan
 from orchestrator.diagnosis.evidence import RankState
 from orchestrator.diagnosis.preflight import NodeFacts
-from orchestrator.diagnosis.stalls import examine
+from orchestrator.diagnosis.stalls import find_stall
 from orchestrator.node.link import transfer
 from tests.support.ranks import rank, waiting
 from tests.support.simulation import empty_answer, empty_results
@@ -39,7 +39,7 @@ def main() -> None:
         )
     ranks = [*waiting(range(8191), world=8192), rank(8191, world=8192)]
     began = time.perf_counter()
-    finding = examine(ranks)
+    finding = find_stall(ranks)
     print(
         f"verdict on {finding and finding.verdict.ranks} of 8,192 ranks: {time.perf_counter() - began:.3f} s (target 1)"
     )

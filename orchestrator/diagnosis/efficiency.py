@@ -19,7 +19,7 @@ _IDLE_GPU = 0.1
 _LEAST_GPU_SECONDS = 120.0
 
 
-class StragglerSearch:
+class StragglerDetector:
     """A straggler rarely waits for a collective, while the others often do."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class StragglerSearch:
         self._suspect: int | None = None
         self._gaps: list[float] = []
 
-    def look(self, ranks: Sequence[RankState]) -> Verdict | None:
+    def check(self, ranks: Sequence[RankState]) -> Verdict | None:
         if len(ranks) < 2 or not all(state.completed and not state.finished for state in ranks):
             return None
         if self._start.keys() != {state.rank for state in ranks}:  # a script's own launcher can change the ranks

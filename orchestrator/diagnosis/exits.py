@@ -7,7 +7,7 @@ from orchestrator.contract.names import name_ranks
 from orchestrator.contract.verdict import Verdict, shorten
 from orchestrator.diagnosis.causes import CAUSES, advice_for, recognise
 from orchestrator.diagnosis.evidence import RankState, at, blame, blame_nodes, who
-from orchestrator.diagnosis.tracebacks import last_error, last_stack, last_words, users_line
+from orchestrator.diagnosis.tracebacks import final_output, last_error, last_stack, users_line
 
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
 _ONLY_RAISED = ("missing-module", "bad-arguments", "access-denied")
@@ -92,7 +92,7 @@ def teardown_crash(ranks: Sequence[RankState]) -> Verdict | None:
 
 
 def step_failure(step: str, node: str, exit_code: int, tail: Sequence[str], folder: str) -> Verdict:
-    ending = last_words(tail)
+    ending = final_output(tail)
     cause, error = recognise(ending) or ("step-failed", last_error(ending))
     line = users_line(last_stack(ending), folder)
     summary = f"{node}: {step} {how_it_ended(exit_code)}{f' at {line}' if line else ''}"
@@ -106,7 +106,7 @@ def _explain_crash(number: int, tail: Sequence[str]) -> tuple[str, str]:
     if number == signal.SIGABRT and (found := _libfabrics_reason(tail)):
         return found
     before_dump = [line for line in tail if not line.startswith('  File "')]
-    ending = _from_last("terminate called", tail) or last_words(before_dump)
+    ending = _from_last("terminate called", tail) or final_output(before_dump)
     found = recognise(ending) if number in (signal.SIGABRT, signal.SIGBUS) else None
     if not found or found[0] in _ONLY_RAISED or found[1].startswith("Fatal Python error"):
         return "native-crash", ""
@@ -119,7 +119,7 @@ def _libfabrics_reason(tail: Sequence[str]) -> tuple[str, str] | None:
 
 
 def _explain_error_exit(exit_code: int, tail: Sequence[str]) -> tuple[str, str]:
-    tail = last_words(tail)
+    tail = final_output(tail)
     found = recognise(tail)
     if found and found[0] == "native-crash" and exit_code < 128:  # a child's crash, or one that came only afterwards
         return "user-exception", ""

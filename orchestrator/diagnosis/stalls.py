@@ -40,7 +40,7 @@ class Stall:
         return round(max(self.seconds, self.waited), 1)
 
 
-def examine(ranks: Sequence[RankState]) -> Stall | None:
+def find_stall(ranks: Sequence[RankState]) -> Stall | None:
     """Takes all of the job's ranks."""
     stalled = [state for state in ranks if state.still_for >= STALLED_AFTER and state.waiting and not state.working]
     if proof := _mismatch(pending_operations(stalled), ranks) or _exited(stalled, ranks):

@@ -33,7 +33,7 @@ def last_stack(lines: Sequence[str]) -> list[Frame]:
     return frames if innermost_first else frames[::-1]
 
 
-def last_words(lines: Sequence[str], most: int = 20) -> Sequence[str]:
+def final_output(lines: Sequence[str], most: int = 20) -> Sequence[str]:
     """The `most` last lines, or the last traceback if it ends within them. An earlier error was got over."""
     lines = [line for line in lines if line.strip()]
     start = next((index for index in reversed(range(len(lines))) if "(most recent call " in lines[index]), None)

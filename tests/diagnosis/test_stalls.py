@@ -5,21 +5,21 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.diagnosis.evidence import Position, RankState
-from orchestrator.diagnosis.stalls import examine
+from orchestrator.diagnosis.stalls import find_stall
 from tests.support.ranks import rank, waiting
 
 
 def judged(ranks):
-    finding = examine(ranks)
-    return finding and (finding.strength, finding.verdict.cause, finding.verdict.ranks)
+    stall = find_stall(ranks)
+    return stall and (stall.strength, stall.verdict.cause, stall.verdict.ranks)
 
 
 def test_the_absent_rank_is_named_and_not_those_that_wait():
-    finding = examine([*waiting([0, 1, 2]), rank(3)])
-    assert finding.verdict.summary == (
+    stall = find_stall([*waiting([0, 1, 2]), rank(3)])
+    assert stall.verdict.summary == (
         "rank 3 on algo-2 is stuck at data.py:7, while ranks 0-2 wait in all_reduce at train.py:80"
     )
-    assert finding.verdict.evidence == [
+    assert stall.verdict.evidence == [
         "rank 3 not waiting: data.py:7 load",
         "ranks 0-2 in all_reduce: train.py:80 step",
     ]
@@ -35,9 +35,9 @@ def test_an_idle_rank_is_excused_by_a_working_one_that_it_may_be_waiting_for():
 
 
 def test_where_nobody_waits_idleness_is_only_noted():
-    finding = examine([rank(0), rank(1, finished=True, exit_code=0)])
-    assert (finding.strength, finding.verdict.ranks, finding.may_end) == ("idle", [0], False)
-    assert finding.verdict.evidence == ["rank 0 not waiting: data.py:7 load"]
+    stall = find_stall([rank(0), rank(1, finished=True, exit_code=0)])
+    assert (stall.strength, stall.verdict.ranks, stall.may_end) == ("idle", [0], False)
+    assert stall.verdict.evidence == ["rank 0 not waiting: data.py:7 load"]
     assert judged([rank(0), rank(1, idle_for=0)]) is None
 
 
@@ -77,9 +77,9 @@ def test_a_receive_makes_a_waiter_only_of_a_rank_that_is_blocked():
 
 def test_a_peer_that_has_left_is_no_proof_and_may_have_sent_already():
     left = rank(1, finished=True, exit_code=0)
-    finding = examine([posted(0, 1), left, rank(2, finished=True, exit_code=0)])
-    assert (finding.strength, finding.verdict.ranks, finding.may_be_work) == ("suspicion", [1], False)
-    assert examine([posted(0, 1), replace(left, whole_record=False)]).may_be_work
+    stall = find_stall([posted(0, 1), left, rank(2, finished=True, exit_code=0)])
+    assert (stall.strength, stall.verdict.ranks, stall.may_be_work) == ("suspicion", [1], False)
+    assert find_stall([posted(0, 1), replace(left, whole_record=False)]).may_be_work
 
 
 def test_ranks_that_leave_their_group_wait_for_none_that_has_more_to_do():
@@ -97,8 +97,8 @@ def test_where_torch_times_collectives_a_gpu_that_has_not_got_there_is_working()
 
 def test_a_waiter_that_is_busy_on_the_side_hides_no_hang_but_keeps_it_from_being_ended():
     for others in (waiting([1, 2]), waiting([1, 2], idle_for=0)):
-        finding = examine([*waiting([0], idle_for=0), *others, rank(3)])
-        assert (finding.strength, finding.verdict.ranks, finding.may_end) == ("work", [3], False)
+        stall = find_stall([*waiting([0], idle_for=0), *others, rank(3)])
+        assert (stall.strength, stall.verdict.ranks, stall.may_end) == ("work", [3], False)
 
 
 def test_a_root_that_is_ahead_by_one_broadcast_has_reordered_nothing():
@@ -109,14 +109,14 @@ def test_a_root_that_is_ahead_by_one_broadcast_has_reordered_nothing():
 
     root = rank(0, backend="nccl", positions=[position("g", 1), position("0", 6, "all_reduce")])
     slow = rank(1, backend="nccl", positions=[position("g", 1, "broadcast"), position("0", 6, "all_reduce")])
-    finding = examine([root, slow])
-    assert (finding.verdict.ranks, finding.may_be_work) == ([], True)
+    stall = find_stall([root, slow])
+    assert (stall.verdict.ranks, stall.may_be_work) == ([], True)
 
 
 def test_equal_operations_on_unequal_tensors():
-    finding = examine([*waiting([0, 1, 3], shape="8 x Float"), *waiting([2], shape="9 x Float")])
-    assert finding.strength == "proof"
-    assert finding.verdict.summary.startswith("rank 2 on algo-2 called all_reduce of 9 x Float at train.py:80 while 3")
+    stall = find_stall([*waiting([0, 1, 3], shape="8 x Float"), *waiting([2], shape="9 x Float")])
+    assert stall.strength == "proof"
+    assert stall.verdict.summary.startswith("rank 2 on algo-2 called all_reduce of 9 x Float at train.py:80 while 3")
 
 
 def test_the_report_of_sync_batch_norm_with_one_silent_rank():
@@ -141,8 +141,8 @@ def test_a_rank_that_left_after_doing_its_part_is_not_blamed():
 
 def test_without_a_record_a_hang_is_reported_but_may_not_be_ended():
     old = {"recorded": False, "positions": None, "pending": False}
-    finding = examine([rank(0, call="barrier", **old), rank(1, **old)])
-    assert (finding.strength, finding.verdict.ranks, finding.may_end) == ("suspicion", [1], False)
+    stall = find_stall([rank(0, call="barrier", **old), rank(1, **old)])
+    assert (stall.strength, stall.verdict.ranks, stall.may_end) == ("suspicion", [1], False)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -161,7 +161,7 @@ def test_the_culprit_is_found_at_any_size_and_survives_the_wire(seed):
     ranks[culprit] = rank(culprit, world=world, **fault)
     ranks = [RankState.from_dict(json.loads(json.dumps(state.to_dict()))) for state in ranks]
     assert judged(ranks) == (*expected, [culprit])
-    assert len(examine(ranks).verdict.failure_text()) < 900
+    assert len(find_stall(ranks).verdict.failure_text()) < 900
 
     worker = chance.choice([number for number in range(world) if number != culprit])
     ranks[worker] = replace(ranks[worker], idle_for=0.0)

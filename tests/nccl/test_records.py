@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.diagnosis.evidence import RankState
-from orchestrator.diagnosis.stalls import examine
+from orchestrator.diagnosis.stalls import find_stall
 from orchestrator.node.rank.monitor import ProcessMonitor
 from orchestrator.node.scripts.probe.old_recorder import read_old_record
 from orchestrator.node.scripts.probe.positions import read_record
@@ -55,7 +55,7 @@ def states(release, train, keep_last=0):
     ],
 )
 def test_a_fault_is_named_and_needs_no_extra_time(release, train, strength, cause, ranks, says):
-    finding = examine(states(release, train))
+    finding = find_stall(states(release, train))
     assert (finding.strength, finding.verdict.cause, finding.verdict.ranks) == (strength, cause, ranks)
     assert says in finding.verdict.summary
     assert finding.may_end
@@ -75,7 +75,7 @@ def test_a_fault_is_named_and_needs_no_extra_time(release, train, strength, caus
     ],
 )
 def test_long_gpu_work_is_never_proof_and_blames_nobody(release, train):
-    finding = examine(states(release, train))
+    finding = find_stall(states(release, train))
     assert (finding.strength, finding.may_be_work, finding.verdict.ranks) == ("suspicion", True, [])
 
 
@@ -86,11 +86,11 @@ def test_the_members_of_a_block_that_has_completed_are_no_wait():
 
 
 def test_two_ranks_that_both_receive_are_both_named_but_only_in_time():
-    finding = examine(states("2.14", "pipeline.py deadlock"))
+    finding = find_stall(states("2.14", "pipeline.py deadlock"))
     assert (finding.verdict.cause, finding.verdict.ranks, finding.may_be_work) == ("collective-mismatch", [0, 1], True)
 
 
 @pytest.mark.parametrize("keep_last", range(2, 12))
 def test_a_record_that_has_lost_its_beginning_gives_the_same_culprit(keep_last):
-    assert examine(states("2.14", "pipeline.py absent batch", keep_last)).verdict.ranks == [1]
-    assert examine(states("2.14", "overlap.py", keep_last)).may_be_work
+    assert find_stall(states("2.14", "pipeline.py absent batch", keep_last)).verdict.ranks == [1]
+    assert find_stall(states("2.14", "overlap.py", keep_last)).may_be_work

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import RankState
+from orchestrator.diagnosis.hang_detector import HangDetector, WatchResult
 from orchestrator.diagnosis.preflight import NodeFacts
 from orchestrator.diagnosis.restarts import Decision, RestartPolicy
 from orchestrator.diagnosis.transports import suspects_transport
-from orchestrator.diagnosis.watch import HangDetector, WatchResult
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader.checkpoints.manager import CheckpointManager
@@ -68,16 +68,16 @@ class TrainingLoop:
             command.check_for_stop()
             if failed := next(filter(None, (member.current.failure for member in cluster.members.values())), None):
                 return WatchResult(verdict=failed)
-            result = watch.look(cluster.ranks(), cluster.contacts(), self._clock.now())
+            result = watch.check(cluster.ranks(), cluster.contacts(), self._clock.now())
             self._announce(result)
             if result.done or result.verdict:
                 return result
             cluster.ask_to_inspect(result.inspect)
-            await cluster.wakeup.wait(result.look_again)
+            await cluster.wakeup.wait(result.check_again_in)
 
     async def _recover(self, result: WatchResult, verdict: Verdict, worked: float) -> None:
         """Chooses the checkpoint for the next attempt, or raises JobFailure if there is to be none."""
-        stalled = result.finding.lost_seconds if result.finding else 0
+        stalled = result.stall.lost_seconds if result.stall else 0
         if verdict.cause == "node-lost":
             raise JobFailure(verdict, "a lost node cannot be restarted from inside the job", stalled)
         ranks = self._command.cluster.ranks()
@@ -97,7 +97,7 @@ class TrainingLoop:
             raise JobFailure(verdict, decision.reason, stalled)
         self._resuming.check_not_lost(verdict, stalled)
         self._console.log_verdict(verdict, restart=True, reason=decision.reason, stalled_seconds=stalled)
-        if result.finding and result.finding.strength == "suspicion" and self._hang_timeout:
+        if result.stall and result.stall.strength == "suspicion" and self._hang_timeout:
             self._state.hang_timeout = self._hang_timeout = 2 * self._hang_timeout  # in case the pause was honest
 
     async def _decide(self, verdict: Verdict, ranks: Sequence[RankState], worked: float) -> Decision:

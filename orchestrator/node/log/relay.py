@@ -31,10 +31,10 @@ class OutputRelay:
         self._thread = threading.Thread(target=self._read, args=(pipes,), daemon=True)
         self._thread.start()
 
-    def tail(self, patience: float = 0.3) -> list[str]:
+    def tail(self, timeout: float = 0.3) -> list[str]:
         """The last lines, less NCCL's notes. It waits only briefly, as the program's children may hold the pipes."""
         self._wanted.set()
-        self._thread.join(patience)
+        self._thread.join(timeout)
         with self._lock:
             lines = [*self._tail, *(line for splitter in self._splitters.values() for line in splitter.waiting())]
         return [line[:_TAIL_WIDTH] for line in _without_nccl_info(lines)[-_TAIL:]]

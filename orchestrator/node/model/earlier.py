@@ -57,7 +57,7 @@ class EarlierModels:
         """Moves what the attempt wrote to the output. Its folders go too: scripts take an empty one for a save."""
         if self._attempt is not None:
             self._move_out(self._attempt, self._written())
-            remove_empty_folders(self._model, spared=self._folders_before)
+            remove_empty_folders(self._model, keep=self._folders_before)
             self._attempt = None
 
     def bring_back(self, finished: bool, seen: Collection[str]) -> Returns:
@@ -83,7 +83,7 @@ class EarlierModels:
                 move_files([name], best.folder, self._model)
                 returns.back[name] = best.attempt
         for folder in {version.folder for versions in self._versions.values() for version in versions}:
-            remove_empty_folders(folder.parent, spared=())
+            remove_empty_folders(folder.parent, keep=())
         self._versions = {}
         return returns
 

@@ -10,7 +10,7 @@ from typing import Any
 from orchestrator.diagnosis.evidence import Position, RankState
 from orchestrator.diagnosis.exits import explain_exception, explain_exit, how_it_ended
 from orchestrator.diagnosis.stalls import STALLED_AFTER
-from orchestrator.diagnosis.tracebacks import Frame, last_stack, last_words, users_line
+from orchestrator.diagnosis.tracebacks import Frame, final_output, last_stack, users_line
 from orchestrator.node.log.relay import OutputRelay
 from orchestrator.node.rank.activity import Reading, active_beside, stayed_asleep, was_active
 from orchestrator.node.rank.calls import blocking_call, joining_call, may_wait_for_ranks
@@ -156,13 +156,13 @@ class ProcessMonitor:
         crash = max((at for at, line in enumerate(tail) if "Fatal Python error" in line), default=len(tail))
         if "exit" in ending and (ending["final"] or exit_code > 0):
             # Its stack is known. All but its last line may be about something else, as is a crash on the way out.
-            printed = last_words(tail[:crash], most=1)
+            printed = final_output(tail[:crash], most=1)
             if last_stack(printed) and not ending["handling"]:
                 self._note_stack(last_stack(printed))
             said = [*self._redact(ending["message"]).splitlines(), *map(self._redact, ending["handling"][::-1])]
             exit_code, tail = ending["exit"], [*printed, *said]
         else:
-            self._note_stack(last_stack(tail[crash:] if exit_code < 0 else last_words(tail)))
+            self._note_stack(last_stack(tail[crash:] if exit_code < 0 else final_output(tail)))
         kills = out_of_memory_kills()
         out_of_memory = None if kills is None else kills != self._kills_before
         self._state.cause, self._state.error = explain_exit(exit_code, tail, out_of_memory)

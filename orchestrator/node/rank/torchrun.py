@@ -23,11 +23,11 @@ def place_script(name: str, folder: Path) -> Path:
 class Torchrun:
     def __init__(self, config: NodeConfig, children: ProcessManager, console: Console, spare: bool) -> None:
         self._config = config
-        script = config.scratch / "launcher.py"
+        script = config.scratch / "preloader.py"
         if not script.exists():
             place_script(script.name, config.scratch)
         environment = config.environment(console.attempt, port=0)
-        command = [sys.executable, str(script), *(["--spare"] if spare else [])]
+        command = [sys.executable, str(script), *(["--standby"] if spare else [])]
         self.child = children.start(command, environment, config.scratch, stdin=subprocess.PIPE)
         self.relay = OutputRelay(console, "torchrun", [self.child.output])
 

@@ -95,7 +95,7 @@ def move_files(names: Iterable[str], source: Path, target: Path) -> None:
         shutil.move(source / name, target / name)
 
 
-def remove_empty_folders(folder: Path, spared: Collection[str] = (".",)) -> None:
+def remove_empty_folders(folder: Path, keep: Collection[str] = (".",)) -> None:
     for parent, _, _ in os.walk(folder, topdown=False):
-        if os.path.relpath(parent, folder) not in spared and not os.listdir(parent):
+        if os.path.relpath(parent, folder) not in keep and not os.listdir(parent):
             os.rmdir(parent)

@@ -80,15 +80,15 @@ class ProcessManager:
             reading.result() if reading.done() else "",
         )
 
-    async def kill_all(self, sparing: Callable[[], Collection[int]] = tuple) -> list[int]:
+    async def kill_all(self, exclude: Callable[[], Collection[int]] = tuple) -> list[int]:
         """Returns those that would not die. The descendants of the spared are spared too.
 
         `sparing` is asked anew for each round of kills, as an upload may start between two.
         """
         deadline = asyncio.get_running_loop().time() + _KILL_TIMEOUT
-        for pid in self._running.keys() - set(sparing()):  # all that can be done where there is no /proc
+        for pid in self._running.keys() - set(exclude()):  # all that can be done where there is no /proc
             send_signal(-pid, signal.SIGKILL)
-        while (alive := descendants(os.getpid(), sparing())) and asyncio.get_running_loop().time() < deadline:
+        while (alive := descendants(os.getpid(), exclude())) and asyncio.get_running_loop().time() < deadline:
             for pid in alive:
                 send_signal(pid, signal.SIGKILL)
             await asyncio.sleep(0.01)
@@ -165,11 +165,11 @@ def family_tree() -> dict[int, list[int]]:
     return tree
 
 
-def descendants(pid: int, sparing: Collection[int] = (), tree: Mapping[int, list[int]] | None = None) -> list[int]:
+def descendants(pid: int, exclude: Collection[int] = (), tree: Mapping[int, list[int]] | None = None) -> list[int]:
     tree = family_tree() if tree is None else tree
     found = [pid]
     for parent in found:
-        found += [child for child in tree.get(parent, ()) if child not in sparing]
+        found += [child for child in tree.get(parent, ()) if child not in exclude]
     return found[1:]
 
 

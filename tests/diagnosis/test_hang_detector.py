@@ -2,9 +2,9 @@ import random
 from dataclasses import replace
 
 from orchestrator.contract.verdict import Verdict
-from orchestrator.diagnosis.efficiency import StragglerSearch, idle_gpus
+from orchestrator.diagnosis.efficiency import StragglerDetector, idle_gpus
+from orchestrator.diagnosis.hang_detector import HangDetector
 from orchestrator.diagnosis.silence import Contact, node_lost
-from orchestrator.diagnosis.watch import HangDetector
 from tests.support.ranks import rank, waiting
 
 HEARD = {"algo-1": Contact(), "algo-2": Contact()}
@@ -16,10 +16,10 @@ def play(scene, hang_timeout=60, seconds=400):
     notices = []
     for now in range(seconds):
         ranks, contacts = scene(now)
-        ruling = watch.look(ranks, contacts, now)
-        notices += [now] if ruling.notice else []
-        if ruling.verdict or ruling.done:
-            return notices, now, ruling.verdict
+        result = watch.check(ranks, contacts, now)
+        notices += [now] if result.notice else []
+        if result.verdict or result.done:
+            return notices, now, result.verdict
     return notices, None, None
 
 
@@ -184,7 +184,7 @@ def test_a_leader_that_hears_nobody_blames_itself():
 
 
 def search_for_straggler(shares_at, seed, seconds):
-    chance, search = random.Random(seed), StragglerSearch()
+    chance, search = random.Random(seed), StragglerDetector()
     ranks = [rank(number) for number in range(4)]
     for now in range(seconds):
         shares, moving = shares_at(now)
@@ -197,7 +197,7 @@ def search_for_straggler(shares_at, seed, seconds):
             )
             for state, share in zip(ranks, shares, strict=True)
         ]
-        if verdict := search.look(ranks):
+        if verdict := search.check(ranks):
             return verdict
     return None
 

@@ -1,6 +1,6 @@
 """torchrun, started early: it imports torch while the agent does other things, and then reads its orders from stdin.
 
-With `--spare` it is for a restart that may never come, and imports only while a core is free. This file stands alone.
+With `--standby` it is for a restart that may never come, and imports only while a core is free. This file stands alone.
 """
 
 import gc
@@ -18,8 +18,8 @@ _LOWEST_PRIORITY = 19
 
 
 def main() -> None:
-    if sys.argv[1:] == ["--spare"]:
-        line = _wait_as_spare()
+    if sys.argv[1:] == ["--standby"]:
+        line = _wait_as_standby()
     else:
         _import_torchrun()
         with open(int(sys.argv[1]) if sys.argv[1:] else os.dup(0)) as source:
@@ -44,7 +44,7 @@ def _import_torchrun() -> Any:
     return torchrun
 
 
-def _wait_as_spare() -> str:
+def _wait_as_standby() -> str:
     def import_in_idle_time() -> None:
         if sys.platform == "linux":  # where a priority is one thread's own, so that the ranks will not inherit it
             os.nice(_LOWEST_PRIORITY)

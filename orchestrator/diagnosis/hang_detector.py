@@ -10,12 +10,12 @@ from orchestrator.contract.durations import format_duration
 from orchestrator.contract.names import name_some
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis import exits
-from orchestrator.diagnosis.efficiency import StragglerSearch, no_process_group
+from orchestrator.diagnosis.efficiency import StragglerDetector, no_process_group
 from orchestrator.diagnosis.evidence import RankState, blame, blame_nodes, who
 from orchestrator.diagnosis.launchers import launch_warnings, with_launcher_conflict
 from orchestrator.diagnosis.silence import MAX_HEARTBEAT_TIMEOUT, Contact, heartbeat_timeout
 from orchestrator.diagnosis.sizes import sizes_differed
-from orchestrator.diagnosis.stalls import Stall, examine
+from orchestrator.diagnosis.stalls import Stall, find_stall
 
 SETTLE = 0.1  # for ranks that fail alike to be named together
 VICTIM_GRACE = 6.0  # for the first error to arrive after its echoes
@@ -37,12 +37,12 @@ class WatchResult:
 
     done: bool = False
     verdict: Verdict | None = None
-    finding: Stall | None = None  # behind a verdict on a stall
+    stall: Stall | None = None  # behind a verdict on a stall
     notice: Stall | None = None
     cleared: bool = False
     warnings: list[Verdict] = field(default_factory=list)
     inspect: bool = False  # whether agents should read their ranks' full records and stacks
-    look_again: float = 1.0
+    check_again_in: float = 1.0
 
 
 class HangDetector:
@@ -61,21 +61,21 @@ class HangDetector:
         self._crashed_at: dict[tuple[str, int], float] = {}
         self._finished_first: set[int] = set()
         self._proof: tuple[Verdict, float] | None = None
-        self._finding: Stall | None = None
+        self._stall: Stall | None = None
         self._noticed: set[tuple[str, str, tuple[int, ...], bool]] = set()
         self._notice_stands = False
         self._report_idle_after = REPORT_IDLE_AFTER
         self._warned: set[str] = set()
-        self._stragglers = StragglerSearch()
+        self._stragglers = StragglerDetector()
 
-    def look(self, ranks: Sequence[RankState], contacts: Mapping[str, Contact], now: float) -> WatchResult:
-        ruling = self._judge(ranks, contacts, now)
-        if ruling.verdict:
-            ruling.verdict = with_launcher_conflict(ruling.verdict, ranks)
-        warnings = [*ruling.warnings, *launch_warnings(ranks, self._world_size // max(len(contacts), 1))]
-        ruling.warnings = list({each.cause: each for each in warnings if each.cause not in self._warned}.values())
-        self._warned.update(warning.cause for warning in ruling.warnings)
-        return ruling
+    def check(self, ranks: Sequence[RankState], contacts: Mapping[str, Contact], now: float) -> WatchResult:
+        result = self._judge(ranks, contacts, now)
+        if result.verdict:
+            result.verdict = with_launcher_conflict(result.verdict, ranks)
+        warnings = [*result.warnings, *launch_warnings(ranks, self._world_size // max(len(contacts), 1))]
+        result.warnings = list({each.cause: each for each in warnings if each.cause not in self._warned}.values())
+        self._warned.update(warning.cause for warning in result.warnings)
+        return result
 
     def _judge(self, ranks: Sequence[RankState], contacts: Mapping[str, Contact], now: float) -> WatchResult:
         quiet = {host: contact for host, contact in contacts.items() if contact.quiet}
@@ -87,18 +87,18 @@ class HangDetector:
         without_ranks = contacts.keys() - {state.node for state in ranks}
         if without_ranks or len(ranks) < self._world_size:
             return self._judge_start(without_ranks, now)
-        ruling = (
+        result = (
             self._judge_teardown(ranks, now)
             if all(state.finished for state in ranks)
             else self._judge_stall(ranks, now)
         )
-        warnings = [self._stragglers.look(ranks)]
-        if ruling.done:
+        warnings = [self._stragglers.check(ranks)]
+        if result.done:
             warnings.insert(0, exits.teardown_crash(ranks))
-        if ruling.done or now - self._began > EXPECT_A_GROUP_AFTER:
+        if result.done or now - self._began > EXPECT_A_GROUP_AFTER:
             warnings.append(no_process_group(ranks))
-        ruling.warnings += filter(None, warnings)
-        return ruling
+        result.warnings += filter(None, warnings)
+        return result
 
     def _note_crashes(self, ranks: Sequence[RankState], now: float) -> list[RankState]:
         """In the order seen. A rank whose script goes on counts only once another has crashed for good."""
@@ -115,11 +115,11 @@ class HangDetector:
     ) -> WatchResult:
         waited = now - self._crashed_at[crashed[0].node, crashed[0].rank]
         if waited < SETTLE:
-            return WatchResult(look_again=SETTLE)
+            return WatchResult(check_again_in=SETTLE)
         if verdict := exits.first_error(crashed):
             if verdict.cause == "collective-mismatch" and "preamble.length" in " ".join(verdict.evidence):
                 if waited < _LAST_RECORDS_WITHIN and not all(state.cause or state.done for state in ranks):
-                    return WatchResult(look_again=0.2)
+                    return WatchResult(check_again_in=0.2)
                 verdict = sizes_differed(verdict, ranks)
             return WatchResult(verdict=verdict)
         if any(contact.closed for contact in quiet.values()):
@@ -130,14 +130,14 @@ class HangDetector:
             first = [state for state in finished if state.rank in self._finished_first]
             if verdict := exits.left_early(crashed, first or finished):
                 return WatchResult(verdict=verdict)
-        if self._finding and self._finding.verdict.ranks and crashed[0].cause != "peer-lost":
-            summary = f"{self._finding.verdict.summary}, until torch's own timeout ended the wait"
-            was_busy = self._finding.strength == "work" and self._finding.may_end
-            advice = _LONGER_TIMEOUT if was_busy else self._finding.verdict.advice
-            verdict = replace(self._finding.verdict, summary=summary, advice=advice)
-            return WatchResult(verdict=verdict, finding=self._finding)
+        if self._stall and self._stall.verdict.ranks and crashed[0].cause != "peer-lost":
+            summary = f"{self._stall.verdict.summary}, until torch's own timeout ended the wait"
+            was_busy = self._stall.strength == "work" and self._stall.may_end
+            advice = _LONGER_TIMEOUT if was_busy else self._stall.verdict.advice
+            verdict = replace(self._stall.verdict, summary=summary, advice=advice)
+            return WatchResult(verdict=verdict, stall=self._stall)
         if waited < VICTIM_GRACE:
-            return WatchResult(look_again=0.5)
+            return WatchResult(check_again_in=0.5)
         if quiet:
             return WatchResult(verdict=self._lost(list(quiet)))
         if crashed[0].cause == "collective-timeout":
@@ -151,7 +151,7 @@ class HangDetector:
         if lost:
             closed = [host for host in lost if quiet[host].closed]
             verdict = self._lost(closed or list(quiet))
-            return WatchResult(verdict=verdict, finding=Stall("suspicion", verdict, seconds))
+            return WatchResult(verdict=verdict, stall=Stall("suspicion", verdict, seconds))
         return self._notify(Stall("suspicion", self._lost(list(quiet)), seconds))
 
     def _judge_start(self, nodes: Collection[str], now: float) -> WatchResult:
@@ -159,10 +159,10 @@ class HangDetector:
         if seconds < EXPECT_RANKS_AFTER:
             return WatchResult()
         summary = f"{name_some(nodes)}: torchrun has started no rank in {format_duration(seconds)}"
-        finding = Stall("suspicion", blame_nodes("rendezvous-timeout", nodes, summary), seconds)
+        stall = Stall("suspicion", blame_nodes("rendezvous-timeout", nodes, summary), seconds)
         if seconds < EXPECT_RANKS_AFTER + heartbeat_timeout(self._hang_timeout):
-            return self._notify(finding)
-        return WatchResult(verdict=finding.verdict, finding=finding)
+            return self._notify(stall)
+        return WatchResult(verdict=stall.verdict, stall=stall)
 
     def _judge_teardown(self, ranks: Sequence[RankState], now: float) -> WatchResult:
         lingering = [state for state in ranks if not state.gone]
@@ -179,82 +179,80 @@ class HangDetector:
     def _judge_stall(self, ranks: Sequence[RankState], now: float) -> WatchResult:
         if (exited := sum(state.gone for state in ranks)) != self._exited:
             self._suspect_from, self._exited = now, exited
-        finding = examine(ranks)
-        if finding is None:
+        stall = find_stall(ranks)
+        if stall is None:
             cleared, self._notice_stands = self._notice_stands, False
-            self._proof = self._finding = None
+            self._proof = self._stall = None
             return WatchResult(cleared=cleared)
-        if finding.strength == "idle":
-            self._proof = self._finding = None
-            return self._judge_idleness(finding)
-        if finding.strength == "suspicion":
+        if stall.strength == "idle":
+            self._proof = self._stall = None
+            return self._judge_idleness(stall)
+        if stall.strength == "suspicion":
             # Ranks that waited for a quiet node, or for a rank that has just exited, may be going again since their
             # last sample.
-            finding = replace(finding, seconds=min(finding.seconds, now - self._suspect_from))
-        self._finding = finding
-        if self._is_conclusive(finding, now):
-            verdict = finding.verdict
-            if finding.strength == "suspicion":
-                summary = f"{verdict.summary}; nothing moved for {format_duration(finding.seconds)}"
+            stall = replace(stall, seconds=min(stall.seconds, now - self._suspect_from))
+        self._stall = stall
+        if self._is_conclusive(stall, now):
+            verdict = stall.verdict
+            if stall.strength == "suspicion":
+                summary = f"{verdict.summary}; nothing moved for {format_duration(stall.seconds)}"
                 verdict = replace(verdict, summary=summary)
-            return WatchResult(verdict=verdict, finding=finding)
-        ruling = self._notify(_as_reported(finding))
-        ruling.inspect = finding.strength == "proof" or (
-            finding.strength == "suspicion" and max(state.still_for for state in ranks) >= INSPECT_AFTER
+            return WatchResult(verdict=verdict, stall=stall)
+        result = self._notify(_as_reported(stall))
+        result.inspect = stall.strength == "proof" or (
+            stall.strength == "suspicion" and max(state.still_for for state in ranks) >= INSPECT_AFTER
         )
-        return ruling
+        return result
 
-    def _judge_idleness(self, finding: Stall) -> WatchResult:
+    def _judge_idleness(self, stall: Stall) -> WatchResult:
         """A script may well sleep, so this is never ended, and reported again only when it lasts twice as long."""
-        ruling = WatchResult(inspect=finding.seconds >= self._report_idle_after - INSPECT_AFTER)
-        if finding.seconds >= self._report_idle_after:
-            self._report_idle_after, self._notice_stands = 2 * finding.seconds, True
-            summary = f"{finding.verdict.summary}; nothing moved for {format_duration(finding.seconds)}"
-            ruling.notice = replace(finding, verdict=replace(finding.verdict, summary=summary, advice=_ONLY_IDLE))
-            ruling.notice = _as_reported(ruling.notice)
-        return ruling
+        result = WatchResult(inspect=stall.seconds >= self._report_idle_after - INSPECT_AFTER)
+        if stall.seconds >= self._report_idle_after:
+            self._report_idle_after, self._notice_stands = 2 * stall.seconds, True
+            summary = f"{stall.verdict.summary}; nothing moved for {format_duration(stall.seconds)}"
+            result.notice = replace(stall, verdict=replace(stall.verdict, summary=summary, advice=_ONLY_IDLE))
+            result.notice = _as_reported(result.notice)
+        return result
 
-    def _is_conclusive(self, finding: Stall, now: float) -> bool:
-        if finding.strength != "proof":
+    def _is_conclusive(self, stall: Stall, now: float) -> bool:
+        if stall.strength != "proof":
             self._proof = None
         elif not self._proof or (self._proof[0].cause, self._proof[0].ranks) != (
-            finding.verdict.cause,
-            finding.verdict.ranks,
+            stall.verdict.cause,
+            stall.verdict.ranks,
         ):
-            self._proof = finding.verdict, now
+            self._proof = stall.verdict, now
         if self._proof:
             return now - self._proof[1] >= PROOF_HOLDS
-        timed = finding.strength == "suspicion" and finding.may_end and self._hang_timeout is not None
-        least = END_POSSIBLE_WORK_AFTER if finding.may_be_work else 0
-        return timed and finding.seconds >= max(heartbeat_timeout(self._hang_timeout), least)
+        timed = stall.strength == "suspicion" and stall.may_end and self._hang_timeout is not None
+        least = END_POSSIBLE_WORK_AFTER if stall.may_be_work else 0
+        return timed and stall.seconds >= max(heartbeat_timeout(self._hang_timeout), least)
 
-    def _notify(self, finding: Stall) -> WatchResult:
+    def _notify(self, stall: Stall) -> WatchResult:
         """Honest work is reported once per attempt; a suspicion each time that it arises."""
-        if finding.strength == "proof":
+        if stall.strength == "proof":
             return WatchResult()
-        if finding.seconds < (REPORT_WORK_AFTER if finding.strength == "work" else REPORT_SUSPICION_AFTER):
+        if stall.seconds < (REPORT_WORK_AFTER if stall.strength == "work" else REPORT_SUSPICION_AFTER):
             return WatchResult()
         if not self._notice_stands:
             self._noticed = {key for key in self._noticed if key[0] == "work"}
-        key = (finding.strength, finding.verdict.cause, tuple(finding.verdict.ranks), finding.may_end)
+        key = (stall.strength, stall.verdict.cause, tuple(stall.verdict.ranks), stall.may_end)
         if key in self._noticed:
             return WatchResult()
         self._noticed.add(key)
         self._notice_stands = True
-        return WatchResult(notice=finding)
+        return WatchResult(notice=stall)
 
 
-def _as_reported(finding: Stall) -> Stall:
+def _as_reported(stall: Stall) -> Stall:
     """With the advice that fits a job which is still running."""
-    if finding.strength == "work" and finding.may_end:
-        return replace(finding, verdict=replace(finding.verdict, advice=_ONLY_SLOW))
-    if not finding.may_end:
-        return replace(
-            finding, verdict=replace(finding.verdict, advice=f"{finding.verdict.advice} {finding.why_not_ended}")
-        )
-    if finding.may_be_work and finding.seconds < SUSPECT_POSSIBLE_WORK_AFTER:
-        return replace(finding, strength="work", verdict=replace(finding.verdict, advice=_PERHAPS_SLOW))
-    return finding
+    if stall.strength == "work" and stall.may_end:
+        return replace(stall, verdict=replace(stall.verdict, advice=_ONLY_SLOW))
+    if not stall.may_end:
+        return replace(stall, verdict=replace(stall.verdict, advice=f"{stall.verdict.advice} {stall.why_not_ended}"))
+    if stall.may_be_work and stall.seconds < SUSPECT_POSSIBLE_WORK_AFTER:
+        return replace(stall, strength="work", verdict=replace(stall.verdict, advice=_PERHAPS_SLOW))
+    return stall
 
 
 _ONLY_SLOW = "None, if this is validation or saving. The job is left alone for as long as that rank works."
