@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from orchestrator.contract.commands import is_python
 from orchestrator.job.checks.paths import why_not_on_node
-from orchestrator.job.checks.scripts import Script, interpreter_of, scripts_of
+from orchestrator.job.checks.script_reader import Script, interpreter_of, scripts_of
 from orchestrator.job.request.images import has_own_image, is_on_amazon_linux
 from orchestrator.job.spec.model import Job
 from orchestrator.job.spec.problems import Problem

@@ -11,7 +11,7 @@ from orchestrator.contract.commands import escape, is_python
 from orchestrator.contract.errors import UsageError
 from orchestrator.job.checks.files import content_problems
 from orchestrator.job.checks.launchers import launcher_in_file
-from orchestrator.job.checks.scripts import interpreter_of
+from orchestrator.job.checks.script_reader import interpreter_of
 from orchestrator.job.loading import load_job
 from orchestrator.job.spec.schema import json_schema
 
