@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from orchestrator.job.checks.paths import why_missing
 from orchestrator.job.checks.requirements import requirement_problems
-from orchestrator.job.checks.steps import missing_scripts, script_problems
+from orchestrator.job.checks.scripts import missing_scripts, script_problems
 from orchestrator.job.spec.model import BuiltImage, Job
 from orchestrator.job.spec.problems import Problem
 
