@@ -6,7 +6,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from orchestrator.job.checks.files import file_problems
-from orchestrator.job.checks.keys import key_problems, request_problems
+from orchestrator.job.checks.keys import key_problems
+from orchestrator.job.checks.request import request_problems
 from orchestrator.job.spec.document import UnreadableError, read_document
 from orchestrator.job.spec.model import Job, as_tree
 from orchestrator.job.spec.overrides import Overrides, Tree, anchor_paths, apply_overrides, with_local

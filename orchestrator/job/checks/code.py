@@ -13,8 +13,7 @@ from pathlib import Path
 from orchestrator.contract.commands import placeholders_in
 from orchestrator.contract.names import name_some
 from orchestrator.job.checks.paths import is_outside, why_not_on_node
-from orchestrator.job.checks.script_reader import Script, scripts_of
-from orchestrator.job.checks.scripts import MOST_BYTES, parse_python
+from orchestrator.job.checks.script_reader import MOST_BYTES, Script, parse_python, scripts_of
 from orchestrator.job.request.images import has_own_image
 from orchestrator.job.spec.model import Job
 from orchestrator.job.spec.problems import Problem

@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.contract.checkpoints import STORE_VARIABLE
-from orchestrator.contract.layout import Layout
+from orchestrator.contract.layout import OWN_CHANNELS, SOURCE_CHANNEL, Layout
 from orchestrator.job.checks.service_model import conform, instance_types
 from orchestrator.job.instances import nvme_gigabytes
-from orchestrator.job.request.build import NONCE_VARIABLE, instances_of
+from orchestrator.job.request.build import NONCE_VARIABLE, build_request, instances_of
+from orchestrator.job.request.submission import Target
 from orchestrator.job.spec.model import Job
 from orchestrator.job.spec.problems import Key, Problem, nearest
 
 _DAY = 86400
+_ANY_TARGET = Target("us-east-1", "arn:aws:iam::123456789012:role/any", "any", "any", ("subnet-0",), ("sg-0",))
 _NEEDED: tuple[Key, ...] = (
     ("AlgorithmSpecification",),
     ("InputDataConfig",),
@@ -46,6 +48,14 @@ class CheckedRequest:
     request: dict[str, Any]  # with raw fields in their proper types
     problems: list[Problem]
     warnings: list[str]
+
+
+def request_problems(job: Job) -> list[Problem]:
+    """What SageMaker would refuse, whatever the account, found before anything is built or uploaded."""
+    channels = [channel for channel in OWN_CHANNELS if job.source or channel != SOURCE_CHANNEL]
+    channels += [name for name, data in job.inputs.items() if data.folder]
+    request = build_request(job, _ANY_TARGET, "any", "any", dict.fromkeys(channels, "s3://any/any/"))
+    return check_request(request, job).problems
 
 
 def check_request(request: dict[str, Any], job: Job) -> CheckedRequest:

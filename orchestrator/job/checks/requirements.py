@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from orchestrator.contract.layout import SAGEMAKER_ROOT
-from orchestrator.job.checks.keys import is_isolated
 from orchestrator.job.checks.paths import how_to_send, is_outside, why_not_on_node
+from orchestrator.job.request.build import is_isolated
 from orchestrator.job.request.bundle import is_left_out
 from orchestrator.job.request.images import has_own_image, is_on_amazon_linux
 from orchestrator.job.requirements import ARCHIVES, included_file, links_folder, project_path, with_includes

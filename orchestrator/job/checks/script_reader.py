@@ -1,7 +1,9 @@
 """The files that a job's steps run, as far as their words show."""
 
+import ast
 import os
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,6 +11,8 @@ from typing import Literal
 from orchestrator.contract.commands import is_python, parse_train
 from orchestrator.job.checks.paths import is_outside
 from orchestrator.job.spec.model import Job
+
+MOST_BYTES = 1 << 20
 
 _SHELL_OPTION = re.compile(r"-[euvx]+")
 
@@ -38,6 +42,18 @@ def interpreter_of(content: bytes) -> list[str]:
     if words[:1] in (["/usr/bin/env"], ["/bin/env"]):
         return [word for word in words[1:] if not word.startswith("-") and "=" not in word]
     return words
+
+
+def parse_python(content: bytes) -> ast.Module:
+    """Raises SyntaxError."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # such as of invalid escapes, which the node will give
+        try:
+            return ast.parse(content)
+        except ValueError as error:  # NUL, before Python 3.11.4
+            raise SyntaxError(str(error)) from error
+        except (RecursionError, MemoryError):  # too deeply nested to be judged here
+            return ast.Module([], [])
 
 
 def _script_of(step: str, words: list[str]) -> Script | None:

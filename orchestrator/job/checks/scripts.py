@@ -1,24 +1,20 @@
 """Whether the node could start each step's script."""
 
-import ast
 import codecs
 import os
 import re
 import shlex
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from orchestrator.contract.commands import is_python
 from orchestrator.job.checks.paths import why_not_on_node
-from orchestrator.job.checks.script_reader import Script, interpreter_of, scripts_of
+from orchestrator.job.checks.script_reader import MOST_BYTES, Script, interpreter_of, parse_python, scripts_of
 from orchestrator.job.request.images import has_own_image, is_on_amazon_linux
 from orchestrator.job.spec.model import Job
 from orchestrator.job.spec.problems import Problem
-
-MOST_BYTES = 1 << 20
 
 _AMAZON_LINUX_PYTHON = (3, 12)
 _IN_AWS_IMAGES = re.compile(r"((/usr)?/bin/)?(sh|bash|perl)|python(3(\.12)?)?|/opt/(venv|conda|ml)/.*|/usr/local/.*")
@@ -52,18 +48,6 @@ def script_problems(job: Job) -> Iterator[Problem]:
             for message, is_certain in _faults(job, script, path):
                 is_certain = is_certain and not (is_prepared or may_be_another or _train_may_mend(job, script))
                 yield Problem((script.step,), message, assumes=("source", "image", "prepare"), is_certain=is_certain)
-
-
-def parse_python(content: bytes) -> ast.Module:
-    """Raises SyntaxError."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # such as of invalid escapes, which the node will give
-        try:
-            return ast.parse(content)
-        except ValueError as error:  # NUL, before Python 3.11.4
-            raise SyntaxError(str(error)) from error
-        except (RecursionError, MemoryError):  # too deeply nested to be judged here
-            return ast.Module([], [])
 
 
 def _may_be_made_by_prepare(job: Job, script: Script) -> bool:

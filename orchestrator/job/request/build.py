@@ -115,6 +115,10 @@ def instances_of(job: Job) -> list[str]:
     return list(dict.fromkeys(each for each in types if isinstance(each, str) and each != LOCAL_INSTANCE))
 
 
+def is_isolated(job: Job) -> bool:
+    return str(job.sagemaker.get("EnableNetworkIsolation", job.network_isolation)).lower() == "true"
+
+
 def _sent_hyperparameters(job: Job) -> dict[str, str]:
     return {name: str(value) for name, value in job.hyperparameters.items() if value is not None}
 
