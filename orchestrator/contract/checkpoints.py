@@ -101,7 +101,7 @@ def pack_files(files: Mapping[str, SavedFile]) -> dict[str, dict[str, Any]]:
 
 
 def unpack_files(packed: Mapping[str, Mapping[str, Any]]) -> dict[str, SavedFile]:
-    known = {each.name for each in fields(SavedFile)}
+    known = {known_field.name for known_field in fields(SavedFile)}
     return {name: SavedFile(**{k: v for k, v in dict(file).items() if k in known}) for name, file in packed.items()}
 
 

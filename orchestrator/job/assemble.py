@@ -22,7 +22,7 @@ from orchestrator.job.request.stored import JOB_FILE, read_stored_job, store_job
 from orchestrator.job.request.submission import Submission, Target, Upload
 from orchestrator.job.request.uploads import make_upload, source_upload
 from orchestrator.job.spec.model import Job
-from orchestrator.job.spec.overrides import Overrides, anchor_paths, apply_overrides, remove
+from orchestrator.job.spec.overrides import Overrides, apply_overrides, remove, resolve_paths
 from orchestrator.job.spec.problems import Origins, Problem
 from orchestrator.job.spec.validation import validate
 
@@ -47,7 +47,7 @@ def resumed_submission(
     message = "cannot change, as a resumed run keeps its code and image; for that, submit the job file with --from"
     problems += [Problem(key, message) for key in origins.overridden if key[0] in _FIXED_ON_RESUME]
     if any(key[0] == "inputs" for key in origins.overridden):
-        anchor_paths(tree, Path.cwd(), set())
+        resolve_paths(tree, Path.cwd(), set())
     validated = validate(tree)
     job = validated.job
     job._origins = origins
@@ -61,18 +61,18 @@ def resumed_submission(
         for channel, data in old.inputs.items()
         if data.folder and channel in job.inputs and job.inputs[channel].location == data.location
     }
-    kept = {
+    reused = {
         channel["ChannelName"]: channel["DataSource"]["S3DataSource"]["S3Uri"]
         for channel in old_request["InputDataConfig"]
         if channel["ChannelName"] in unchanged
     }
-    submission = _assemble(job, replace(target, role=job.role or target.role), name, secrets.token_hex(8), kept)
+    submission = _assemble(job, replace(target, role=job.role or target.role), name, secrets.token_hex(8), reused)
     if any(map(has_gpus, instances_of(job))) and "-cpu-" in target.image:
         submission.warnings.append("The run keeps its CPU image, so it will not use the new instance's GPUs.")
     return submission
 
 
-def _assemble(job: Job, target: Target, name: str, nonce: str, kept: Mapping[str, str]) -> Submission:
+def _assemble(job: Job, target: Target, name: str, nonce: str, reused: Mapping[str, str]) -> Submission:
     """`kept` has the S3 prefixes of channels that an earlier run uploaded."""
     plan = build_plan(job)
     plan_files = {PLAN_FILE: plan.to_json().encode(), JOB_FILE: store_job(job, target)}
@@ -82,19 +82,19 @@ def _assemble(job: Job, target: Target, name: str, nonce: str, kept: Mapping[str
     ]
     warnings = list(launcher_warnings(job))
     try:
-        if job.source and SOURCE_CHANNEL not in kept:
+        if job.source and SOURCE_CHANNEL not in reused:
             files = source_files(job.source)
             warnings += filter(None, [size_warning(files)])
-            doubts = [*content_problems(job), *code_problems(job, job.source, files)]
-            warnings += [problem.as_warning() for problem in doubts]
+            suspected = [*content_problems(job), *code_problems(job, job.source, files)]
+            warnings += [problem.as_warning() for problem in suspected]
             uploads.append(source_upload(files, target.bucket))
         for channel, data in job.inputs.items():
-            if data.folder and channel not in kept:
+            if data.folder and channel not in reused:
                 uploads.append(_input_upload(job, channel, data.folder, target.bucket))
     except OSError as error:
         raise UsageError(f"cannot pack the job's files ({error}); mend that, or leave the file out") from error
 
-    staged = {upload.channel: upload.uri for upload in uploads} | dict(kept)
+    staged = {upload.channel: upload.uri for upload in uploads} | dict(reused)
     checked = check_request(build_request(job, target, name, nonce, staged), job)
     if checked.problems:
         raise job._origins.error(checked.problems)

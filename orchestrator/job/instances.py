@@ -43,12 +43,12 @@ def has_gpus(instance: str) -> bool:
 
 def gpu_count(instance: str) -> int | None:
     """None for a GPU type that the table lacks."""
-    return _facts(instance)[0] or (None if has_gpus(instance) else 0)
+    return _gpus_and_disk(instance)[0] or (None if has_gpus(instance) else 0)
 
 
 def nvme_gigabytes(instance: str) -> int:
     """0 where the disk is an EBS volume, or is not known."""
-    return _facts(instance)[1]
+    return _gpus_and_disk(instance)[1]
 
 
 def has_efa(instance: str) -> bool:
@@ -56,6 +56,6 @@ def has_efa(instance: str) -> bool:
     return bool(_EFA.fullmatch(instance))
 
 
-def _facts(instance: str) -> tuple[int, int]:
+def _gpus_and_disk(instance: str) -> tuple[int, int]:
     family, _, size = instance.removeprefix("ml.").partition(".")
     return _FAMILIES.get(family, {}).get(size, (0, 0))

@@ -10,8 +10,8 @@ from orchestrator.job.checks.keys import key_problems
 from orchestrator.job.checks.request import request_problems
 from orchestrator.job.spec.document import UnreadableError, read_document
 from orchestrator.job.spec.model import Job, as_tree
-from orchestrator.job.spec.overrides import Overrides, Tree, anchor_paths, apply_overrides, with_local
-from orchestrator.job.spec.problems import MOST_SHOWN, Origins, Problem
+from orchestrator.job.spec.overrides import Overrides, Tree, apply_overrides, resolve_paths, with_local
+from orchestrator.job.spec.problems import MAX_SHOWN, Origins, Problem
 from orchestrator.job.spec.validation import Validated, validate
 
 
@@ -33,33 +33,33 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = (), *, on: str
     origins.lines = document.lines
     tree = as_tree(document.tree)  # a copy, so that an override never reaches through an alias
     problems = document.problems + apply_overrides(tree, overrides, origins)
-    anchor_paths(tree, file.absolute().parent, origins.overridden)
-    return _checked(tree, origins, on, problems)
+    resolve_paths(tree, file.absolute().parent, origins.overridden)
+    return _checked_job(tree, origins, on, problems)
 
 
 def for_backend(job: Job, on: str) -> Job:
     """The job as this backend runs it, with `local:` applied or dropped. Raises UsageError."""
     tree = as_tree(job)
-    anchor_paths(tree, Path.cwd(), set())
-    return _checked(tree, job._origins, on, [])
+    resolve_paths(tree, Path.cwd(), set())
+    return _checked_job(tree, job._origins, on, [])
 
 
-def _checked(tree: Tree, origins: Origins, on: str | None, problems: list[Problem]) -> Job:
+def _checked_job(tree: Tree, origins: Origins, on: str | None, problems: list[Problem]) -> Job:
     written = validate(tree)
     overridden = written.job.local
     local = validate(with_local(tree)) if overridden else written
-    problems += written.problems + _under_local(local.problems, overridden)
+    problems += written.problems + _blame_local(local.problems, overridden)
 
     if on == "sagemaker":
-        problems += _further_problems(written, on)
+        problems += _backend_problems(written, on)
     elif on:
-        problems += _under_local(_further_problems(local, on), overridden)
+        problems += _blame_local(_backend_problems(local, on), overridden)
     else:
-        wrong_locally = _further_problems(local, "compose")
+        wrong_locally = _backend_problems(local, "compose")
         if wrong_locally and overridden:
-            wrong_there = {problem.key for problem in _further_problems(written, "compose")}
+            wrong_there = {problem.key for problem in _backend_problems(written, "compose")}
             wrong_locally = [problem for problem in wrong_locally if problem.key in wrong_there]
-        problems += _under_local(wrong_locally, overridden)
+        problems += _blame_local(wrong_locally, overridden)
     if problems:
         raise origins.error(problems)
 
@@ -68,14 +68,14 @@ def _checked(tree: Tree, origins: Origins, on: str | None, problems: list[Proble
     return job
 
 
-def _further_problems(validated: Validated, on: str) -> list[Problem]:
+def _backend_problems(validated: Validated, on: str) -> list[Problem]:
     job = validated.job
     # Each suggestion is a search, so a file with thousands of mistakes is not checked to its end.
-    found = [*islice(chain(key_problems(job, on), file_problems(job, on)), 2 * MOST_SHOWN), *request_problems(job)]
-    return [problem for problem in found if validated.doubtful.isdisjoint(problem.assumes)]
+    found = [*islice(chain(key_problems(job, on), file_problems(job, on)), 2 * MAX_SHOWN), *request_problems(job)]
+    return [problem for problem in found if validated.invalid_keys.isdisjoint(problem.depends_on)]
 
 
-def _under_local(problems: list[Problem], local: Tree) -> list[Problem]:
+def _blame_local(problems: list[Problem], local: Tree) -> list[Problem]:
     """Points each problem that an override brought in at that override."""
 
     def is_overridden(problem: Problem) -> bool:
@@ -84,4 +84,6 @@ def _under_local(problems: list[Problem], local: Tree) -> list[Problem]:
         value = local[str(problem.key[0])]
         return not isinstance(value, dict) or not problem.key[1:] or problem.key[1] in value
 
-    return [replace(each, key=("local", *each.key)) if is_overridden(each) else each for each in problems]
+    return [
+        replace(problem, key=("local", *problem.key)) if is_overridden(problem) else problem for problem in problems
+    ]

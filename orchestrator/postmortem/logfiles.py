@@ -49,7 +49,7 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
     if not head.startswith(b"\x1f\x8b"):
         yield from chain([head], iter(lambda: file.read(_CHUNK), b""))
         return
-    unzipped, pending = gzip.GzipFile(fileobj=_Rewound(head, file)), bytearray()
+    unzipped, pending = gzip.GzipFile(fileobj=_RewoundStream(head, file)), bytearray()
     try:
         while piece := unzipped.read1(_CHUNK):
             pending += piece
@@ -72,7 +72,7 @@ def _encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-class _Rewound(io.BytesIO):
+class _RewoundStream(io.BytesIO):
     """A stream with its first bytes put back, since a pipe cannot seek."""
 
     def __init__(self, head: bytes, rest: IO[bytes]) -> None:

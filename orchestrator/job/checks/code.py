@@ -13,12 +13,12 @@ from pathlib import Path
 from orchestrator.contract.commands import placeholders_in
 from orchestrator.contract.names import name_some
 from orchestrator.job.checks.paths import is_outside, why_not_on_node
-from orchestrator.job.checks.script_reader import MOST_BYTES, Script, parse_python, scripts_of
+from orchestrator.job.checks.script_reader import MAX_BYTES, Script, parse_python, scripts_of
 from orchestrator.job.request.images import has_own_image
 from orchestrator.job.spec.model import Job
 from orchestrator.job.spec.problems import Problem
 
-_MOST_MODULES = 50  # for each step, nearest first
+_MAX_MODULES = 50  # for each step, nearest first
 _READ_ONLY_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".py", ".sh")
 _READS_ALL = re.compile(r"SM_HPS|SM_TRAINING_ENV|SM_HP_(?![A-Z0-9])|hyperparameters\.json|sagemaker_training")
 _ONLY_SHOWS = re.compile(r"(?m)^\s*(#|print\(|echo |log(ger|ging)?\.).*")
@@ -28,9 +28,9 @@ def code_problems(job: Job, source: Path, bundle: Mapping[str, Path]) -> Iterato
     """`bundle` has the files that are sent, by name."""
     texts = [*job.prepare, *job.train, *job.finalize, *job.env.values()]
     for script in scripts_of(job):
-        reading = _Reading(job, source, bundle, script)
-        texts += reading.texts
-        messages = [*reading.faults, *_arguments_left_behind(job, source, bundle, script)]
+        scanner = _ImportScanner(job, source, bundle, script)
+        texts += scanner.texts
+        messages = [*scanner.messages, *_unsent_argument_files(job, source, bundle, script)]
         yield from (Problem((script.step,), message, is_certain=False) for message in dict.fromkeys(messages))
     texts += _files_named_in(texts, bundle)
     if unused := _unused_hyperparameters(job, _ONLY_SHOWS.sub("", "\n".join(texts))):
@@ -41,12 +41,12 @@ def code_problems(job: Job, source: Path, bundle: Mapping[str, Path]) -> Iterato
         yield Problem(("hyperparameters",), message, is_certain=False)
 
 
-class _Reading:
+class _ImportScanner:
     """A step's script, and the modules of the source that it imports."""
 
     def __init__(self, job: Job, source: Path, bundle: Mapping[str, Path], script: Script) -> None:
         self.texts: list[str] = []
-        self.faults: list[str] = []
+        self.messages: list[str] = []
         self._source = source
         self._bundle = bundle
         self._root = "" if script.runner == "module" else os.path.dirname(os.path.normpath(script.name))
@@ -56,12 +56,12 @@ class _Reading:
             self._follow("it runs", f"{script.name}.__main__".split("."), self._root)
         for number, name in enumerate(self._names):  # which grows as it is read
             with suppress(OSError, SyntaxError):
-                if number < _MOST_MODULES:
+                if number < _MAX_MODULES:
                     self._read(name, is_python=name.endswith(".py") or script.runner == "python")
 
     def _read(self, name: str, *, is_python: bool) -> None:
         with (self._source / name).open("rb") as file:
-            content = file.read(MOST_BYTES)
+            content = file.read(MAX_BYTES)
         self.texts.append(content.decode(errors="replace"))
         self._may_install |= b"sys.path" in content
         # Imports within a function, an `if` or a `try` may never run, or be allowed to fail.
@@ -81,18 +81,18 @@ class _Reading:
         names = [name for stem in stems if not is_outside(stem) for name in (f"{stem}.py", f"{stem}/__init__.py")]
         for name in (found := [name for name in names if os.path.isfile(self._source / name)]):
             if name not in self._bundle and (reason := why_not_on_node(self._source, name)):
-                self.faults.append(f"{who} {parts[0]}, but {reason}")
+                self.messages.append(f"{who} {parts[0]}, but {reason}")
                 return
             if name not in self._names:
                 self._names.append(name)
         if not found and not self._may_install and f"src/{parts[0]}/__init__.py" in self._bundle:
-            self.faults.append(
+            self.messages.append(
                 f"{who} {parts[0]}, which Python will not find in src/; "
                 'add env: {PYTHONPATH: "src:${env.PYTHONPATH}"}, or requirements with the line `-e .`'
             )
 
 
-def _arguments_left_behind(job: Job, source: Path, bundle: Mapping[str, Path], script: Script) -> Iterator[str]:
+def _unsent_argument_files(job: Job, source: Path, bundle: Mapping[str, Path], script: Script) -> Iterator[str]:
     """Those of `prepare` and `finalize`, and those that `prepare` names, may well be written on the node."""
     for word in script.arguments if script.step == "train" else ():
         name = word.rpartition("=")[2]
@@ -106,9 +106,9 @@ def _files_named_in(texts: list[str], bundle: Mapping[str, Path]) -> list[str]:
     words = (os.path.normpath(word) for text in texts for word in re.findall(r"[\w./-]+", text))
     names = dict.fromkeys(word for word in words if word.endswith((".py", ".sh")) and word in bundle)
     contents = []
-    for name in list(names)[:_MOST_MODULES]:
+    for name in list(names)[:_MAX_MODULES]:
         with suppress(OSError), bundle[name].open("rb") as file:
-            contents.append(file.read(MOST_BYTES).decode(errors="replace"))
+            contents.append(file.read(MAX_BYTES).decode(errors="replace"))
     return contents
 
 

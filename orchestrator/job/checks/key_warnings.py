@@ -16,7 +16,7 @@ from orchestrator.job.spec.model import Job
 _PLACEHOLDER = re.compile(rf"\$\{{(inputs\.[\w.-]+|{'|'.join(PLACEHOLDERS)})\}}")
 _SHELL_VARIABLE = re.compile(r"\$\$|\$(\w+)|\$\{(\w+)(?::?[-+][^}]*)?\}")
 _ON_EVERY_NODE = re.compile(r"HOME|PATH|LD_LIBRARY_PATH|SM_[A-Z_]+|TRAINING_JOB_NAME|ORCHESTRATOR_CHECKPOINT_DIR")
-_OF_EACH_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_PER_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _TRAINING_GROUPS = "sagemaker_distribution_instance_groups"
 
 
@@ -46,7 +46,7 @@ def _variable_warnings(job: Job, name: str, value: str) -> Iterator[str]:
     if value and looks_secret and not variables_in(value):
         yield f"env.{name} looks like a secret, and anyone who can see the job can read it; move it to secrets."
     for other in variables_in(value):
-        if other in _OF_EACH_RANK and other not in job.env:
+        if other in _PER_RANK_VARIABLES and other not in job.env:
             yield f"env.{name} is filled once per node, before there are ranks, so ${{env.{other}}} will be empty."
         elif other.islower() and not other.endswith("_proxy") and other not in (*job.env, *job.secrets):
             # Such text may be meant for OmegaConf, which spells a config's keys in the same way.

@@ -14,11 +14,11 @@ def key_problems(job: Job, on: str) -> Iterator[Problem]:
     has_instances = job.instance or {"InstanceType", "InstanceGroups", "InstancePreferences"} & _raw_resources(job)
     if on == "sagemaker" and not has_instances:
         message = "is required on SageMaker; add one such as ml.g5.xlarge, or rehearse with --on local"
-        yield Problem(("instance",), message, assumes=("instance",))
+        yield Problem(("instance",), message, depends_on=("instance",))
     for instance in instances_of(job) if on == "sagemaker" else ():
         if (reason := why_image_cannot_run(job, instance)) and not may_bring_own_torch(job, instance):
             key = ("instance",) if instance in job.instance else ("sagemaker", "ResourceConfig")
-            yield Problem(key, reason, assumes=("image",))
+            yield Problem(key, reason, depends_on=("image",))
     if job.secrets and is_isolated(job):
         yield Problem(("secrets",), "cannot be read under network_isolation, which cuts nodes off from AWS; drop one")
     if job.checkpoints.sync == "agent" and is_isolated(job):

@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator.contract.commands import launcher_of, program_of
 from orchestrator.job.spec.model import Job
 
-_MOST_BYTES = 1 << 18
+_MAX_BYTES = 1 << 18
 _BETWEEN_COMMANDS = re.compile(r"[\n;&|(){]|(?<=\w=)[\"']")
 _SPANS_NODES = re.compile(r"(--(nnodes|num[_-]machines|num[_-]nodes|hostfile|hosts?)|\s-H)\b(?![= ]+1\b)")
 # `launcher: script` does not join the ranks of these across nodes, so the advice for them differs.
@@ -46,7 +46,7 @@ def _shell_text(path: Path) -> str:
     with contextlib.suppress(OSError, ValueError):
         if path.is_file() and path.suffix != ".py":
             with path.open(errors="replace") as file:
-                return file.read(_MOST_BYTES)
+                return file.read(_MAX_BYTES)
     return ""
 
 

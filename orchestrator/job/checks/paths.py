@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from orchestrator.job.request.bundle import is_left_out
+from orchestrator.job.request.bundle import is_excluded
 from orchestrator.job.spec.problems import nearest
 
 
@@ -16,7 +16,7 @@ def why_not_on_node(source: Path | None, name: str) -> str | None:
         return f"{name} is outside source, so it would not reach the node; give a path within {source}"
     if not os.path.isfile(source / relative):
         return why_missing(source / relative, "file", "the path is relative to source")
-    if is_left_out(source, relative):
+    if is_excluded(source, relative):
         return f"{name} is ignored, so it would not reach the node; {how_to_send(source, relative)}"
     return None
 
@@ -24,7 +24,7 @@ def why_not_on_node(source: Path | None, name: str) -> str | None:
 def how_to_send(source: Path, name: str) -> str:
     """The fix for an ignored file. As in git, no line brings it back while its folder is ignored."""
     folders = (folder.as_posix() for folder in reversed(Path(name).parents[:-1]))
-    ignored = next((f"{folder}/" for folder in folders if is_left_out(source, folder)), name)
+    ignored = next((f"{folder}/" for folder in folders if is_excluded(source, folder)), name)
     return f"add !{ignored} to .orchestratorignore"
 
 

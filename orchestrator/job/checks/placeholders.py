@@ -28,7 +28,7 @@ def placeholder_problems(job: Job) -> Iterator[Problem]:
             for name in dict.fromkeys(names):
                 if name not in allowed:
                     section = {"inputs": "inputs", "hp": "hyperparameters"}.get(name.partition(".")[0])
-                    yield Problem(key, _unknown(name, allowed, job), assumes=(section,) if section else ())
+                    yield Problem(key, _unknown(name, allowed, job), depends_on=(section,) if section else ())
                 elif name in WORD_PLACEHOLDERS and word != f"${{{name}}}":
                     yield Problem(key, f"${{{name}}} becomes several words, so it must stand alone")
 

@@ -16,7 +16,7 @@ from orchestrator.job.spec.problems import Key, Problem, nearest
 
 _DAY = 86400
 _ANY_TARGET = Target("us-east-1", "arn:aws:iam::123456789012:role/any", "any", "any", ("subnet-0",), ("sg-0",))
-_NEEDED: tuple[Key, ...] = (
+_REQUIRED_FIELDS: tuple[Key, ...] = (
     ("AlgorithmSpecification",),
     ("InputDataConfig",),
     ("ResourceConfig",),
@@ -75,7 +75,7 @@ def _time_problems(request: dict[str, Any]) -> Iterator[Problem]:
         yield Problem(("StoppingCondition", "MaxRuntimeInSeconds"), "is over SageMaker's limit of 28d; shorten it")
     if request.get("EnableManagedSpotTraining") and limits.get("MaxWaitTimeInSeconds", 0) < runtime:
         message = "covers waiting and running together, so it must be at least max_runtime, which is 1d unless set"
-        yield Problem(("StoppingCondition", "MaxWaitTimeInSeconds"), message, assumes=("max_runtime",))
+        yield Problem(("StoppingCondition", "MaxWaitTimeInSeconds"), message, depends_on=("max_runtime",))
 
 
 def _resource_problems(request: dict[str, Any], job: Job) -> Iterator[Problem]:
@@ -114,7 +114,7 @@ def _channel_problems(request: dict[str, Any], job: Job) -> Iterator[Problem]:
             yield Problem(key, f"two channels are named {channel['ChannelName']}; rename one")
         if "FileSystemDataSource" in channel["DataSource"]:
             if "VpcConfig" not in request and not job.vpc:
-                yield Problem(key, "a file system can be reached only from its VPC; add vpc", assumes=("vpc",))
+                yield Problem(key, "a file system can be reached only from its VPC; add vpc", depends_on=("vpc",))
             if mode != "File":
                 yield Problem(key, "a file system needs File mode")
         elif mode == "FastFile" and s3.get("S3DataType") != "S3Prefix":
@@ -126,7 +126,7 @@ def _channel_problems(request: dict[str, Any], job: Job) -> Iterator[Problem]:
 def _own_field_problems(request: dict[str, Any], job: Job) -> Iterator[Problem]:
     if "TrainingJobName" in job.sagemaker:
         yield Problem(("TrainingJobName",), "cannot be a raw field, as each run needs its own; use --name")
-    for field in _NEEDED:
+    for field in _REQUIRED_FIELDS:
         if not _has_field(request, field):
             yield Problem(field, "cannot be removed, as orchestrator needs it")
     for key, count in Counter(tag.get("Key") for tag in request.get("Tags", [])).items():
@@ -138,7 +138,7 @@ def _checkpoint_problems(request: dict[str, Any], job: Job) -> Iterator[Problem]
     sync, config = job.checkpoints.sync, request.get("CheckpointConfig")
     if sync == "sagemaker" and config is None:
         message = "cannot be removed here; to do without it, set checkpoints: {sync: agent} or {sync: off}"
-        yield Problem(("CheckpointConfig",), message, assumes=("checkpoints",))
+        yield Problem(("CheckpointConfig",), message, depends_on=("checkpoints",))
     elif sync != "sagemaker" and config is not None:
         yield Problem(("CheckpointConfig",), f"turns on SageMaker's sync, but checkpoints.sync is {sync}; drop one")
     elif config and config.get("LocalPath") not in (None, Layout().checkpoints.as_posix()):

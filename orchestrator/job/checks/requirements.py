@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from orchestrator.contract.layout import SAGEMAKER_ROOT
 from orchestrator.job.checks.paths import how_to_send, is_outside, why_not_on_node
 from orchestrator.job.request.build import is_isolated
-from orchestrator.job.request.bundle import is_left_out
+from orchestrator.job.request.bundle import is_excluded
 from orchestrator.job.request.images import has_own_image, is_on_amazon_linux
 from orchestrator.job.requirements import ARCHIVES, included_file, links_folder, project_path, with_includes
 from orchestrator.job.spec.model import BuiltImage, Job
@@ -51,13 +51,13 @@ def requirement_problems(job: Job) -> Iterator[Problem]:
         for path, lines in files.items():
             listing = os.path.relpath(path, job.source)
             yield from (problem for line in lines for problem in _line_problems(job, job.source, listing, line))
-        lines = [line for its in files.values() for line in its]
+        lines = [line for file_lines in files.values() for line in file_lines]
         yield from _network_problems(job, lines)
         yield from _libgl_problems(job, lines)
 
 
 def _problem(message: str, *, is_certain: bool = True) -> Problem:
-    return Problem(("requirements",), message, assumes=("source", "image"), is_certain=is_certain)
+    return Problem(("requirements",), message, depends_on=("source", "image"), is_certain=is_certain)
 
 
 def _line_problems(job: Job, source: Path, listing: str, line: str) -> Iterator[Problem]:
@@ -86,7 +86,7 @@ def _line_problems(job: Job, source: Path, listing: str, line: str) -> Iterator[
 def _ignored_archive(source: Path, folder: str) -> str | None:
     names = sorted(os.listdir(source / folder)) if os.path.isdir(source / folder) else []
     archives = (os.path.normpath(os.path.join(folder, name)) for name in names if name.endswith(ARCHIVES))
-    return next((archive for archive in archives if is_left_out(source, archive)), None)
+    return next((archive for archive in archives if is_excluded(source, archive)), None)
 
 
 def _why_no_project(source: Path, folder: str) -> str | None:
@@ -95,7 +95,7 @@ def _why_no_project(source: Path, folder: str) -> str | None:
     names = [os.path.normpath(os.path.join(folder, name)) for name in _PROJECT_FILES]
     if not (present := [name for name in names if os.path.isfile(source / name)]):
         return f"there is no pyproject.toml or setup.py in {source / folder}; the path is relative to source"
-    if all(is_left_out(source, name) for name in present):
+    if all(is_excluded(source, name) for name in present):
         return f"{present[0]} is ignored, so it would not reach the node; {how_to_send(source, present[0])}"
     return None
 

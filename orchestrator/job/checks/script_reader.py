@@ -12,7 +12,7 @@ from orchestrator.contract.commands import is_python, parse_train
 from orchestrator.job.checks.paths import is_outside
 from orchestrator.job.spec.model import Job
 
-MOST_BYTES = 1 << 20
+MAX_BYTES = 1 << 20
 
 _SHELL_OPTION = re.compile(r"-[euvx]+")
 
@@ -21,7 +21,7 @@ _SHELL_OPTION = re.compile(r"-[euvx]+")
 class Script:
     step: str
     name: str  # as typed: a relative path, or a module
-    runner: Literal["python", "module", "shell", "itself"]
+    runner: Literal["python", "module", "shell", "executable"]
     arguments: list[str]
 
     def file_in(self, source: Path | None) -> Path | None:
@@ -69,5 +69,5 @@ def _script_of(step: str, words: list[str]) -> Script | None:
         return None
     if command.kind == "module":
         return Script(step, command.target, "module", command.arguments)
-    runner: Literal["python", "itself"] = "python" if command.kind == "script" else "itself"
+    runner: Literal["python", "executable"] = "python" if command.kind == "script" else "executable"
     return Script(step, command.target, "shell" if by_shell else runner, command.arguments)

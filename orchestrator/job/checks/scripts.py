@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from orchestrator.contract.commands import is_python
 from orchestrator.job.checks.paths import why_not_on_node
-from orchestrator.job.checks.script_reader import MOST_BYTES, Script, interpreter_of, parse_python, scripts_of
+from orchestrator.job.checks.script_reader import MAX_BYTES, Script, interpreter_of, parse_python, scripts_of
 from orchestrator.job.request.images import has_own_image, is_on_amazon_linux
 from orchestrator.job.spec.model import Job
 from orchestrator.job.spec.problems import Problem
@@ -20,7 +20,7 @@ _AMAZON_LINUX_PYTHON = (3, 12)
 _IN_AWS_IMAGES = re.compile(r"((/usr)?/bin/)?(sh|bash|perl)|python(3(\.12)?)?|/opt/(venv|conda|ml)/.*|/usr/local/.*")
 
 # A reason with its fix, and whether it is sure to fail the step.
-_Fault = tuple[str, bool]
+_Defect = tuple[str, bool]
 
 
 def missing_scripts(job: Job, on: str) -> Iterator[Problem]:
@@ -28,10 +28,15 @@ def missing_scripts(job: Job, on: str) -> Iterator[Problem]:
         return
     for script in scripts_of(job):
         is_path = script.runner == "python" or "/" in script.name or script.name.endswith((".sh", ".py"))
-        if script.runner == "module" or not is_path or _may_be_made_by_prepare(job, script) or _is_trusted(job, script):
+        if (
+            script.runner == "module"
+            or not is_path
+            or _may_be_made_by_prepare(job, script)
+            or _may_exist_only_on_node(job, script)
+        ):
             continue
         if reason := why_not_on_node(job.source, script.name):
-            yield Problem((script.step,), reason, assumes=("source",) if job.source else ("source", "image"))
+            yield Problem((script.step,), reason, depends_on=("source",) if job.source else ("source", "image"))
 
 
 def script_problems(job: Job) -> Iterator[Problem]:
@@ -42,12 +47,12 @@ def script_problems(job: Job) -> Iterator[Problem]:
         if not (path := script.file_in(job.source)) or (is_prepared and names_it.search(" ".join(job.prepare))):
             continue
         # The node looks for a bare name on PATH first.
-        is_bare = script.runner == "itself" and "/" not in script.name
+        is_bare = script.runner == "executable" and "/" not in script.name
         may_be_another = is_bare and (has_own_image(job) or not script.name.endswith(".sh"))
         with suppress(OSError):  # packing the source says what cannot be read
-            for message, is_certain in _faults(job, script, path):
-                is_certain = is_certain and not (is_prepared or may_be_another or _train_may_mend(job, script))
-                yield Problem((script.step,), message, assumes=("source", "image", "prepare"), is_certain=is_certain)
+            for message, is_certain in _defects(job, script, path):
+                is_certain = is_certain and not (is_prepared or may_be_another or _train_may_fix(job, script))
+                yield Problem((script.step,), message, depends_on=("source", "image", "prepare"), is_certain=is_certain)
 
 
 def _may_be_made_by_prepare(job: Job, script: Script) -> bool:
@@ -58,51 +63,51 @@ def _may_be_made_by_prepare(job: Job, script: Script) -> bool:
     return bool(folders) and folders[0] in (word.rstrip("/") for word in job.prepare[1:])
 
 
-def _is_trusted(job: Job, script: Script) -> bool:
+def _may_exist_only_on_node(job: Job, script: Script) -> bool:
     """Behind a shell's options, a script may be one that an earlier step writes or that is on the image's PATH."""
     has_shell_options = script.runner == "shell" and getattr(job, script.step)[1].startswith("-")
     follows_a_step = script.step == "finalize" or (script.step == "train" and bool(job.prepare))
     return has_shell_options and (follows_a_step or has_own_image(job))
 
 
-def _train_may_mend(job: Job, script: Script) -> bool:
+def _train_may_fix(job: Job, script: Script) -> bool:
     """Whether `train`, or its script, runs chmod or names this script of `finalize`."""
     if script.step != "finalize":
         return False
     texts = [os.fsencode(word) for word in job.train]
-    for path in filter(None, (each.file_in(job.source) for each in scripts_of(job) if each.step == "train")):
+    for path in filter(None, (other.file_in(job.source) for other in scripts_of(job) if other.step == "train")):
         with path.open("rb") as file:
-            texts.append(file.read(MOST_BYTES))
+            texts.append(file.read(MAX_BYTES))
     return any(b"chmod" in text or os.fsencode(PurePosixPath(script.name).name) in text for text in texts)
 
 
-def _faults(job: Job, script: Script, path: Path) -> Iterator[_Fault]:
+def _defects(job: Job, script: Script, path: Path) -> Iterator[_Defect]:
     with path.open("rb") as file:
-        content = file.read(MOST_BYTES)
+        content = file.read(MAX_BYTES)
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         yield f"{script.name} is UTF-16, which cannot be run; save it as UTF-8", True
         return
     interpreter = interpreter_of(content)
     is_in_python = script.runner == "python" or (
-        script.runner == "itself" and bool(interpreter) and is_python(os.path.basename(interpreter[0]))
+        script.runner == "executable" and bool(interpreter) and is_python(os.path.basename(interpreter[0]))
     )
-    if script.runner == "itself":
+    if script.runner == "executable":
         if not path.stat().st_mode & 0o100:
             runner = "python" if is_in_python else "bash"
             fix = f"run `chmod +x {shlex.quote(script.name)}`, or write `{runner} {shlex.quote(script.name)}`"
             yield f"{script.name} is not executable; {fix}", True
         if b"\0" not in content:
-            yield from _first_line_faults(job, script.name, content, interpreter)
+            yield from _shebang_defects(job, script.name, content, interpreter)
     if not is_in_python:
-        yield from _line_ending_faults(script, content)
+        yield from _line_ending_defects(script, content)
         return
-    if script.runner == "itself" and script.step != "train":  # for `train`, the agent reads the #! line itself
-        yield from _line_ending_faults(script, content.partition(b"\n")[0] + b"\n")
-    if len(content) < MOST_BYTES and not content.startswith(b"PK") and path.suffix != ".pyc":
-        yield from _syntax_faults(job, script.name, content)
+    if script.runner == "executable" and script.step != "train":  # for `train`, the agent reads the #! line itself
+        yield from _line_ending_defects(script, content.partition(b"\n")[0] + b"\n")
+    if len(content) < MAX_BYTES and not content.startswith(b"PK") and path.suffix != ".pyc":
+        yield from _syntax_defects(job, script.name, content)
 
 
-def _first_line_faults(job: Job, name: str, content: bytes, interpreter: list[str]) -> Iterator[_Fault]:
+def _shebang_defects(job: Job, name: str, content: bytes, interpreter: list[str]) -> Iterator[_Defect]:
     if content.startswith(codecs.BOM_UTF8 + b"#!"):
         yield f"{name} has a byte order mark before its #! line; save it as UTF-8 without a BOM", True
     elif not interpreter:
@@ -112,16 +117,16 @@ def _first_line_faults(job: Job, name: str, content: bytes, interpreter: list[st
         yield f"{name} is run by {interpreter[0]}, which AWS's image may lack or have without torch; {fix}", False
 
 
-def _line_ending_faults(script: Script, content: bytes) -> Iterator[_Fault]:
+def _line_ending_defects(script: Script, content: bytes) -> Iterator[_Defect]:
     if b"\r\n" not in content or b"\0" in content:
         return
     # Linux takes the carriage return for a part of the program's name. Elsewhere in a script, it may do no harm.
-    breaks_first_line = re.match(rb"#! *(/usr/bin/env +)?[^\s-]\S*\r\n", content) and script.runner == "itself"
+    breaks_first_line = re.match(rb"#! *(/usr/bin/env +)?[^\s-]\S*\r\n", content) and script.runner == "executable"
     fix = f"save it with LF, and keep it so with `{PurePosixPath(script.name).name} eol=lf` in .gitattributes"
     yield f"{script.name} has Windows line endings (CRLF), which Linux misreads; {fix}", bool(breaks_first_line)
 
 
-def _syntax_faults(job: Job, name: str, content: bytes) -> Iterator[_Fault]:
+def _syntax_defects(job: Job, name: str, content: bytes) -> Iterator[_Defect]:
     try:
         parse_python(content)
     except SyntaxError as error:

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from orchestrator.job.spec.problems import MOST_SHOWN, Key, Problem, nearest
+from orchestrator.job.spec.problems import MAX_SHOWN, Key, Problem, nearest
 
 # The model's patterns are Java's. These classes only ever stand within [ ].
 _JAVA_CLASSES = {r"\p{L}": r"\w", r"\p{N}": r"\d", r"\p{Z}": " \u00a0\u2000-\u200a\u3000", r"\p{Alnum}": "A-Za-z0-9"}
@@ -68,7 +68,7 @@ def _conform_structure(value: dict[str, Any], shape: Any, key: Key, problems: li
             message = "a list of types needs a newer boto3; run pip install --upgrade boto3, or name one type"
             problems.append(Problem((*key, name), message))
         elif name not in members:
-            meant = len(problems) < MOST_SHOWN and nearest(name, members)
+            meant = len(problems) < MAX_SHOWN and nearest(name, members)
             advice = f"did you mean {meant}?" if meant else "if it is new, upgrade boto3"
             problems.append(Problem((*key, name), f"unknown CreateTrainingJob field; {advice}"))
         elif item is not None:

@@ -112,7 +112,7 @@ def instances_of(job: Job) -> list[str]:
     lists = [resources.get(field) for field in ("InstancePreferences", "InstanceGroups")]
     choices = [resources, *(choice for entries in lists if isinstance(entries, list) for choice in entries)]
     types = [choice.get("InstanceType") for choice in choices if isinstance(choice, dict)]
-    return list(dict.fromkeys(each for each in types if isinstance(each, str) and each != LOCAL_INSTANCE))
+    return list(dict.fromkeys(name for name in types if isinstance(name, str) and name != LOCAL_INSTANCE))
 
 
 def is_isolated(job: Job) -> bool:

@@ -19,7 +19,9 @@ BIG_BUNDLE = 50_000_000  # bytes
 
 _OWN_IGNORE_FILES = (".orchestratorignore",)
 _IGNORE_FILES = (".gitignore", *_OWN_IGNORE_FILES)  # the later one wins
-_LEFT_OUT = GitIgnoreSpec.from_lines([".env", ".env.*", ".venv/", "__pycache__/", ".ipynb_checkpoints/", ".DS_Store"])
+_EXCLUDED_BY_DEFAULT = GitIgnoreSpec.from_lines(
+    [".env", ".env.*", ".venv/", "__pycache__/", ".ipynb_checkpoints/", ".DS_Store"]
+)
 
 # Each ignore file that applies, outermost first, with the folder that its patterns are relative to.
 _Rules = tuple[tuple[Path, GitIgnoreSpec], ...]
@@ -40,7 +42,7 @@ def all_files(folder: Path) -> dict[str, Path]:
     return dict(sorted(_walk(folder, folder, None, ()))) if folder.is_dir() else {folder.name: folder}
 
 
-def is_left_out(folder: Path, name: str) -> bool:
+def is_excluded(folder: Path, name: str) -> bool:
     return _matcher(folder, _IGNORE_FILES)(name) and (
         _matcher(folder, _OWN_IGNORE_FILES)(name) or name not in _tracked_files(folder)
     )
@@ -128,7 +130,7 @@ def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
     for base, spec in reversed(rules):
         if (ignored := spec.check_file(path.relative_to(base).as_posix() + slash).include) is not None:
             return ignored
-    return _LEFT_OUT.match_file(path.name + slash)
+    return _EXCLUDED_BY_DEFAULT.match_file(path.name + slash)
 
 
 def _inherited_rules(folder: Path, ignore_files: Sequence[str]) -> _Rules:

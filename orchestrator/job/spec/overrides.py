@@ -30,7 +30,7 @@ def apply_overrides(tree: Tree, overrides: Overrides, origins: Origins) -> list[
         value = as_tree(overrides[override]) if isinstance(overrides, Mapping) else _read_value(key, text)
         if not _put(tree, key, value):
             problems.append(Problem(key, "is inside something that is not a map; set the whole value"))
-        elif _is_within_local_whole(tree, key):
+        elif _is_inside_local_replacement(tree, key):
             origins.overridden.add(("local", *key))
             _put(tree, ("local", *key), value)
         elif key[0] != "local":
@@ -65,7 +65,7 @@ def remove(tree: Any, key: Key) -> None:
         tree.pop(key[-1], None)
 
 
-def anchor_paths(tree: Tree, folder: Path, overridden: set[Key]) -> None:
+def resolve_paths(tree: Tree, folder: Path, overridden: set[Key]) -> None:
     """Paths are relative to the job file. One from the command line may also be relative to the current folder."""
     for key, parent in _paths_in(tree):
         typed = parent.get(str(key[-1]))
@@ -90,7 +90,7 @@ def _paths_in(tree: Tree, prefix: Key = ()) -> Iterator[tuple[Key, Tree]]:
         yield from _paths_in(tree["local"], ("local",))
 
 
-def _is_within_local_whole(tree: Tree, key: tuple[str, ...]) -> bool:
+def _is_inside_local_replacement(tree: Tree, key: tuple[str, ...]) -> bool:
     """Whether the key is part of a value that `local:` replaces whole, so that it must be set there too."""
     depth = {"image": 1, "inputs": 2, "hyperparameters": 2}.get(key[0], len(key))
     value = tree.get("local")

@@ -10,7 +10,7 @@ from orchestrator.contract.verdict import shorten
 
 Key = tuple[str | int, ...]
 
-MOST_SHOWN = 50
+MAX_SHOWN = 50
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,11 @@ class Problem:
     key: Key
     message: str
     line: int | None = None  # where the key alone does not tell
-    assumes: tuple[str, ...] = ()  # other top-level keys; if one of them is wrong, this may be just a consequence
+    depends_on: tuple[str, ...] = ()  # other top-level keys; if one of them is wrong, this may be just a consequence
     is_certain: bool = True  # if not, the job may work, so it gets only a warning
 
     def as_warning(self) -> str:
-        return plain_text(f"{spell_key(self.key)}: {self.message}.")
+        return plain_text(f"{format_key(self.key)}: {self.message}.")
 
 
 @dataclass
@@ -36,9 +36,9 @@ class Origins:
     def error(self, problems: Iterable[Problem]) -> UsageError:
         """One line for each, in the file's order."""
         located = sorted(dict.fromkeys(map(self._locate, problems)), key=lambda pair: pair[0])
-        lines = [text for _, text in located[:MOST_SHOWN]]
-        if len(located) > MOST_SHOWN:
-            lines.append(f"... and {len(located) - MOST_SHOWN} more")
+        lines = [text for _, text in located[:MAX_SHOWN]]
+        if len(located) > MAX_SHOWN:
+            lines.append(f"... and {len(located) - MAX_SHOWN} more")
         if len(located) > 1:
             lines.insert(0, f"{len(located)} mistakes in {self.file}:")
         return UsageError("\n".join(lines))
@@ -53,11 +53,11 @@ class Origins:
             line, place = 0, "--set "
         else:
             place = f"{self.file}:{line or 1}: " if line or self.lines else f"{self.file}: "
-        key = f"{shorten(spell_key(problem.key), 120)}: " if problem.key else ""
+        key = f"{shorten(format_key(problem.key), 120)}: " if problem.key else ""
         return line, plain_text(place + key + shorten(problem.message, 600))
 
 
-def spell_key(key: Key) -> str:
+def format_key(key: Key) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
 
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from orchestrator.job.spec.model import AwsImage, BuiltImage, Checkpoints, Input, Job, Resume, Transport, Vpc, as_tree
 from orchestrator.job.spec.overrides import Tree, remove
-from orchestrator.job.spec.problems import MOST_SHOWN, Problem, nearest
+from orchestrator.job.spec.problems import MAX_SHOWN, Problem, nearest
 
 SECTIONS = {
     "inputs": (Input,),
@@ -20,7 +20,7 @@ SECTIONS = {
 }
 
 # What the SageMaker SDK and torchrun call the same things.
-_OTHER_NAMES = {
+_SYNONYMS = {
     "instance_type": "instance",
     "instance_count": "nodes",
     "nnodes": "nodes",
@@ -49,33 +49,33 @@ _MESSAGES = {
 class Validated:
     job: Job  # without the keys that were wrong, so that the remaining checks can still run
     problems: list[Problem]
-    doubtful: set[str]  # top-level keys that were wrong, or that a misspelt key was meant to be
+    invalid_keys: set[str]  # top-level keys that were wrong, or that a misspelt key was meant to be
 
 
 def validate(tree: Tree) -> Validated:
     tree = as_tree(tree)
     problems: list[Problem] = []
-    doubtful: set[str] = set()
+    invalid_keys: set[str] = set()
     try:
-        return Validated(Job.model_validate(tree), problems, doubtful)
+        return Validated(Job.model_validate(tree), problems, invalid_keys)
     except ValidationError as failure:
         errors = failure.errors()
     for error in sorted(errors, key=lambda error: error["type"] != "extra_forbidden"):
         key = tuple(part for part in error["loc"] if part != "[key]" and not str(part).startswith("<"))
         if error["type"] == "extra_forbidden":
-            message, meant = _unknown_key(key, suggest=len(problems) < MOST_SHOWN)
+            message, meant = _unknown_key(key, suggest=len(problems) < MAX_SHOWN)
             problems.append(Problem(key, message))
-            doubtful.add(meant if len(key) == 1 else str(key[0]))
+            invalid_keys.add(meant if len(key) == 1 else str(key[0]))
         else:
-            if not (error["type"] == "missing" and len(key) == 1 and key[0] in doubtful):
+            if not (error["type"] == "missing" and len(key) == 1 and key[0] in invalid_keys):
                 problems.append(Problem(key, _explain(error)))
-            doubtful.add(str(key[0]))
+            invalid_keys.add(str(key[0]))
         is_entry = key[0] in ("inputs", "env", "secrets", "tags", "metrics", "hyperparameters")
         remove(tree, key[:2] if is_entry else key[:1])
     tree["name"] = tree.get("name") or "job"
     tree["train"] = tree.get("train") or ["true"]
     try:
-        return Validated(Job.model_validate(tree), problems, doubtful)
+        return Validated(Job.model_validate(tree), problems, invalid_keys)
     except ValidationError:
         return Validated(Job.model_validate({"name": "job", "train": "true"}), problems, set(Job.key_names()))
 
@@ -84,7 +84,7 @@ def _unknown_key(key: tuple[str | int, ...], *, suggest: bool) -> tuple[str, str
     """The message, and the key that was probably meant."""
     word = str(key[-1])
     known = [name for section in (SECTIONS[str(key[0])] if key[1:] else (Job,)) for name in section.key_names()]
-    meant = _OTHER_NAMES.get(word) if _OTHER_NAMES.get(word) in known else suggest and nearest(word, known)
+    meant = _SYNONYMS.get(word) if _SYNONYMS.get(word) in known else suggest and nearest(word, known)
     if meant:
         return f"unknown key; did you mean {meant}?", meant
     hint = f"the keys here are {', '.join(known)}" if key[1:] else "orchestrator schema lists them all"

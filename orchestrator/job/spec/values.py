@@ -29,7 +29,7 @@ def matching(pattern: str, expected: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _spelled(value: Any) -> Any:
+def _as_text(value: Any) -> Any:
     """Python's numbers and booleans as a job file would have them."""
     if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
         raise ValueError("holds a character that is not text, such as NUL; remove it")
@@ -44,7 +44,7 @@ def _accepted_by(parse: Callable[[Any], object]) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -65,7 +65,7 @@ def _hyperparameter(value: Any) -> str | None:
 
 
 def _scalar(value: Any) -> str:
-    spelled = _spelled(value)
+    spelled = _as_text(value)
     return spelled if isinstance(spelled, str) else str(spelled)
 
 
@@ -117,9 +117,9 @@ def _off_for_false(value: Any) -> Any:
     return "off" if str(value).lower() in ("false", "off") else value
 
 
-Text = Annotated[str, BeforeValidator(_spelled), WithJsonSchema(_SCALAR)]
+Text = Annotated[str, BeforeValidator(_as_text), WithJsonSchema(_SCALAR)]
 Texts = Annotated[
-    list[Text], BeforeValidator(_listed), WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}})
+    list[Text], BeforeValidator(_as_list), WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}})
 ]
 Step = Annotated[list[Text], BeforeValidator(_words), WithJsonSchema({"type": ["string", "array"], "items": _SCALAR})]
 TrainStep = Annotated[Step, _accepted_by(parse_train)]

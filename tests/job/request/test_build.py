@@ -193,8 +193,8 @@ def test_the_sync_decides_who_is_told_the_checkpoint_prefix(tmp_path, typed, syn
 def test_checkpoint_keys_that_cannot_do_what_was_meant_warn(tmp_path):
     file = write_job(tmp_path, "spot: true\ncheckpoints: {sync: off, keep: 5}")
     assert [warning.split()[0] for warning in submission_of(file).warnings] == ["checkpoints.sync", "checkpoints.keep"]
-    mended = submission_of(file, "checkpoints.sync=agent")
-    assert (mended.warnings, mended.plan.checkpoint_keep) == ([], 5)
+    fixed = submission_of(file, "checkpoints.sync=agent")
+    assert (fixed.warnings, fixed.plan.checkpoint_keep) == ([], 5)
 
 
 def test_a_value_that_the_node_fills_stays_out_of_the_containers_own_variables(tmp_path):

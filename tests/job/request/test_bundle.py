@@ -8,7 +8,7 @@ import tracemalloc
 
 import pytest
 
-from orchestrator.job.request.bundle import BIG_BUNDLE, all_files, is_left_out, size_warning, source_files, write_bundle
+from orchestrator.job.request.bundle import BIG_BUNDLE, all_files, is_excluded, size_warning, source_files, write_bundle
 from orchestrator.job.request.uploads import content_hash, source_upload
 from tests.support.jobs import write_files
 
@@ -42,7 +42,7 @@ def test_ignore_rules_agree_with_git(tmp_path):
 
     files = source_files(tmp_path / "src")
     assert set(files) == set(tracked.split("\0")[:-1])
-    assert {name for name in names if not is_left_out(tmp_path / "src", name)} == set(files) & set(names)
+    assert {name for name in names if not is_excluded(tmp_path / "src", name)} == set(files) & set(names)
 
 
 def test_a_file_that_git_tracks_is_sent_although_gitignore_matches_it(tmp_path):
@@ -56,7 +56,7 @@ def test_a_file_that_git_tracks_is_sent_although_gitignore_matches_it(tmp_path):
     subprocess.run(["git", "config", "core.fsmonitor", f"touch {tmp_path}/ran; :"], cwd=source, check=True)
 
     assert list(source_files(source)) == ["data/loader.py", "data/é b.py"]
-    assert [is_left_out(source, f"data/{name}") for name in ("loader.py", "notes.md", "big.bin")] == [False, True, True]
+    assert [is_excluded(source, f"data/{name}") for name in ("loader.py", "notes.md", "big.bin")] == [False, True, True]
     assert not (tmp_path / "ran").exists()
 
 
