@@ -59,7 +59,7 @@ class Connector:
             answer = await wait_for(self._greet(connection, (address, port), purpose), ANSWER_WITHIN)
             if "refused" in answer:
                 raise Refused(answer["refused"])
-            require(answer, incarnation=str)
+            require(answer, life=str)
         except BaseException:
             connection.close()
             raise
