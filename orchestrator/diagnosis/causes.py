@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.diagnosis.matching import match_line
-from orchestrator.diagnosis.phrases import split_phrases
+from orchestrator.diagnosis.phrase_index import split_phrases
 from orchestrator.diagnosis.signatures import SIGNATURES, Weight
 
 
@@ -15,7 +15,7 @@ class Cause:
     meaning: str
     advice: str
     restart: Literal["yes", "no", "with-progress"] = "no"  # progress means that the attempt wrote a new checkpoint
-    echo: bool = False  # a victim's symptom, not a first cause
+    secondary: bool = False  # a victim's symptom, not a first cause
     special_advice: tuple[tuple[tuple[str, ...], str], ...] = ()  # for an error that has one of these texts
 
     @property
@@ -153,7 +153,7 @@ _TABLE = (
         "the first collective, try NCCL_P2P_DISABLE=1 and check NCCL_SOCKET_IFNAME. If one rank has long work of its "
         "own, raise the group's timeout.",
         restart="yes",
-        echo=True,
+        secondary=True,
     ),
     Cause(
         "rendezvous-timeout",
@@ -161,7 +161,7 @@ _TABLE = (
         "Read the log of the node that stayed away. Check that all nodes agree on the master's address, the port and "
         "the node count, and that the security group allows all traffic between its members.",
         restart="yes",
-        echo=True,
+        secondary=True,
     ),
     Cause(
         "peer-lost",
@@ -169,7 +169,7 @@ _TABLE = (
         "This is a victim's log. Diagnose the logs of all nodes together: the first cause is on the node that failed "
         "first.",
         restart="yes",
-        echo=True,
+        secondary=True,
     ),
     Cause(
         "no-process-group",

@@ -10,7 +10,7 @@ from orchestrator.diagnosis.causes import CAUSES
 from orchestrator.diagnosis.evidence import RankState, blame, blame_nodes, who
 
 # A window is long enough to hold several steps, so that one long pause, such as validation, spoils only one.
-_WINDOW_LOOKS = 40
+_WINDOW_POLLS = 40
 _WINDOW_STEPS = 3
 _WINDOWS_IN_A_ROW = 3
 _LEAST_GAP = 0.3
@@ -38,7 +38,7 @@ class StragglerDetector:
         self._completed = ranks[0].completed
         start = self._start
         if start and (
-            self._steps < _WINDOW_STEPS or any(state.looks - start[state.rank][0] < _WINDOW_LOOKS for state in ranks)
+            self._steps < _WINDOW_STEPS or any(state.looks - start[state.rank][0] < _WINDOW_POLLS for state in ranks)
         ):
             return None
         self._start, self._steps = {state.rank: (state.looks, state.waits) for state in ranks}, 0

@@ -24,7 +24,7 @@ def explain_exception(error: str, traceback: Sequence[str]) -> tuple[str, str]:
     """The cause, and what to say of the rank, for an exception that ended its main code."""
     cause = (recognise(traceback) or ("user-exception", ""))[0]
     # A connection that the script made for itself is its own matter, and no echo of another rank.
-    if CAUSES[cause].echo and not any("torch" in line or "gloo" in line for line in traceback):
+    if CAUSES[cause].secondary and not any("torch" in line or "gloo" in line for line in traceback):
         cause = "user-exception"
     return cause, f"raised {shorten(error, 400)}"
 
@@ -44,7 +44,7 @@ def explain_exit(exit_code: int, tail: Sequence[str], out_of_memory: bool | None
 
 def first_error(crashed: Sequence[RankState]) -> Verdict | None:
     """Of ranks in the order that they crashed, the first that is not a victim, with those that did the same."""
-    real = [state for state in crashed if not CAUSES[state.cause].echo]
+    real = [state for state in crashed if not CAUSES[state.cause].secondary]
     return crash_verdict(real, crashed) if real else None
 
 
@@ -97,13 +97,13 @@ def step_failure(step: str, node: str, exit_code: int, tail: Sequence[str], fold
     line = users_line(last_stack(ending), folder)
     summary = f"{node}: {step} {how_it_ended(exit_code)}{f' at {line}' if line else ''}"
     summary += f": {shorten(error, 400)}" if error else ""
-    advice = advice_for("step-failed" if CAUSES[cause].echo else cause, error)
+    advice = advice_for("step-failed" if CAUSES[cause].secondary else cause, error)
     return blame_nodes("step-failed", [node], summary, [shorten(line, 200) for line in tail[-8:]], advice)
 
 
 def _explain_crash(number: int, tail: Sequence[str]) -> tuple[str, str]:
     """Only an abort or a bus error has a reason that was printed. Other lines are from what the script got over."""
-    if number == signal.SIGABRT and (found := _libfabrics_reason(tail)):
+    if number == signal.SIGABRT and (found := _libfabric_reason(tail)):
         return found
     before_dump = [line for line in tail if not line.startswith('  File "')]
     ending = _from_last("terminate called", tail) or final_output(before_dump)
@@ -113,7 +113,7 @@ def _explain_crash(number: int, tail: Sequence[str]) -> tuple[str, str]:
     return found
 
 
-def _libfabrics_reason(tail: Sequence[str]) -> tuple[str, str] | None:
+def _libfabric_reason(tail: Sequence[str]) -> tuple[str, str] | None:
     """It comes many lines before the stack, and no script gets over it."""
     return next((found for line in tail if (found := recognise([line])) and found[0] == "efa-fork"), None)
 

@@ -14,13 +14,13 @@ from orchestrator.diagnosis.efficiency import StragglerDetector, no_process_grou
 from orchestrator.diagnosis.evidence import RankState, blame, blame_nodes, who
 from orchestrator.diagnosis.launchers import launch_warnings, with_launcher_conflict
 from orchestrator.diagnosis.silence import MAX_HEARTBEAT_TIMEOUT, Contact, heartbeat_timeout
-from orchestrator.diagnosis.sizes import sizes_differed
+from orchestrator.diagnosis.size_mismatch import blame_size_mismatch
 from orchestrator.diagnosis.stalls import Stall, find_stall
 
-SETTLE = 0.1  # for ranks that fail alike to be named together
-VICTIM_GRACE = 6.0  # for the first error to arrive after its echoes
-_LAST_RECORDS_WITHIN = 4.0  # for the others to fail too, and tell what they had called
-PROOF_HOLDS = 2.0  # over two samples, which come a second apart
+GATHER_CRASHES_FOR = 0.1  # for ranks that fail alike to be named together
+FIRST_ERROR_TIMEOUT = 6.0  # for the first error to arrive after its echoes
+_LAST_POSITIONS_TIMEOUT = 4.0  # for the others to fail too, and tell what they had called
+PROOF_HOLDS_FOR = 2.0  # over two samples, which come a second apart
 INSPECT_AFTER = 4.0
 REPORT_SUSPICION_AFTER = 7.0
 REPORT_WORK_AFTER = 12.0
@@ -63,7 +63,7 @@ class HangDetector:
         self._proof: tuple[Verdict, float] | None = None
         self._stall: Stall | None = None
         self._noticed: set[tuple[str, str, tuple[int, ...], bool]] = set()
-        self._notice_stands = False
+        self._notice_is_open = False
         self._report_idle_after = REPORT_IDLE_AFTER
         self._warned: set[str] = set()
         self._stragglers = StragglerDetector()
@@ -73,7 +73,9 @@ class HangDetector:
         if result.verdict:
             result.verdict = with_launcher_conflict(result.verdict, ranks)
         warnings = [*result.warnings, *launch_warnings(ranks, self._world_size // max(len(contacts), 1))]
-        result.warnings = list({each.cause: each for each in warnings if each.cause not in self._warned}.values())
+        result.warnings = list(
+            {warning.cause: warning for warning in warnings if warning.cause not in self._warned}.values()
+        )
         self._warned.update(warning.cause for warning in result.warnings)
         return result
 
@@ -114,13 +116,13 @@ class HangDetector:
         self, crashed: list[RankState], ranks: Sequence[RankState], quiet: Mapping[str, Contact], now: float
     ) -> WatchResult:
         waited = now - self._crashed_at[crashed[0].node, crashed[0].rank]
-        if waited < SETTLE:
-            return WatchResult(check_again_in=SETTLE)
+        if waited < GATHER_CRASHES_FOR:
+            return WatchResult(check_again_in=GATHER_CRASHES_FOR)
         if verdict := exits.first_error(crashed):
             if verdict.cause == "collective-mismatch" and "preamble.length" in " ".join(verdict.evidence):
-                if waited < _LAST_RECORDS_WITHIN and not all(state.cause or state.done for state in ranks):
+                if waited < _LAST_POSITIONS_TIMEOUT and not all(state.cause or state.done for state in ranks):
                     return WatchResult(check_again_in=0.2)
-                verdict = sizes_differed(verdict, ranks)
+                verdict = blame_size_mismatch(verdict, ranks)
             return WatchResult(verdict=verdict)
         if any(contact.closed for contact in quiet.values()):
             return WatchResult(verdict=self._lost(list(quiet)))
@@ -136,7 +138,7 @@ class HangDetector:
             advice = _LONGER_TIMEOUT if was_busy else self._stall.verdict.advice
             verdict = replace(self._stall.verdict, summary=summary, advice=advice)
             return WatchResult(verdict=verdict, stall=self._stall)
-        if waited < VICTIM_GRACE:
+        if waited < FIRST_ERROR_TIMEOUT:
             return WatchResult(check_again_in=0.5)
         if quiet:
             return WatchResult(verdict=self._lost(list(quiet)))
@@ -144,8 +146,8 @@ class HangDetector:
             return WatchResult(verdict=exits.torch_timed_out(crashed, ranks))
         return WatchResult(verdict=exits.crash_verdict(crashed, crashed))
 
-    def _judge_silence(self, heard: Sequence[RankState], quiet: Mapping[str, Contact]) -> WatchResult:
-        ranks_work = any(state.working for state in heard)
+    def _judge_silence(self, reachable: Sequence[RankState], quiet: Mapping[str, Contact]) -> WatchResult:
+        ranks_work = any(state.working for state in reachable)
         seconds = max(contact.silent_for for contact in quiet.values())
         lost = [host for host, contact in quiet.items() if contact.is_lost(self._hang_timeout, ranks_work)]
         if lost:
@@ -181,7 +183,7 @@ class HangDetector:
             self._suspect_from, self._exited = now, exited
         stall = find_stall(ranks)
         if stall is None:
-            cleared, self._notice_stands = self._notice_stands, False
+            cleared, self._notice_is_open = self._notice_is_open, False
             self._proof = self._stall = None
             return WatchResult(cleared=cleared)
         if stall.strength == "idle":
@@ -208,7 +210,7 @@ class HangDetector:
         """A script may well sleep, so this is never ended, and reported again only when it lasts twice as long."""
         result = WatchResult(inspect=stall.seconds >= self._report_idle_after - INSPECT_AFTER)
         if stall.seconds >= self._report_idle_after:
-            self._report_idle_after, self._notice_stands = 2 * stall.seconds, True
+            self._report_idle_after, self._notice_is_open = 2 * stall.seconds, True
             summary = f"{stall.verdict.summary}; nothing moved for {format_duration(stall.seconds)}"
             result.notice = replace(stall, verdict=replace(stall.verdict, summary=summary, advice=_ONLY_IDLE))
             result.notice = _as_reported(result.notice)
@@ -223,7 +225,7 @@ class HangDetector:
         ):
             self._proof = stall.verdict, now
         if self._proof:
-            return now - self._proof[1] >= PROOF_HOLDS
+            return now - self._proof[1] >= PROOF_HOLDS_FOR
         timed = stall.strength == "suspicion" and stall.may_end and self._hang_timeout is not None
         least = END_POSSIBLE_WORK_AFTER if stall.may_be_work else 0
         return timed and stall.seconds >= max(heartbeat_timeout(self._hang_timeout), least)
@@ -234,13 +236,13 @@ class HangDetector:
             return WatchResult()
         if stall.seconds < (REPORT_WORK_AFTER if stall.strength == "work" else REPORT_SUSPICION_AFTER):
             return WatchResult()
-        if not self._notice_stands:
+        if not self._notice_is_open:
             self._noticed = {key for key in self._noticed if key[0] == "work"}
         key = (stall.strength, stall.verdict.cause, tuple(stall.verdict.ranks), stall.may_end)
         if key in self._noticed:
             return WatchResult()
         self._noticed.add(key)
-        self._notice_stands = True
+        self._notice_is_open = True
         return WatchResult(notice=stall)
 
 

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
-from orchestrator.diagnosis.phrases import PhraseBook, split_phrases
+from orchestrator.diagnosis.phrase_index import PhraseIndex, split_phrases
 from orchestrator.diagnosis.signatures import SIGNATURES, SURVIVED, Weight
 
 _NEAR = 200  # characters; further off, a word may belong to another message on the same line
@@ -42,7 +42,7 @@ def was_survived(line: str, start: int, weight: Weight) -> bool:
     return any("error: " not in near[:position].lower() for _, position in _survived().find(near))
 
 
-def speaks_of_recovery(line: str) -> bool:
+def mentions_recovery(line: str) -> bool:
     return any(_survived().find(line))
 
 
@@ -54,10 +54,10 @@ def all_signatures() -> Iterator[tuple[str, tuple[str, Weight]]]:
 
 
 @cache
-def _signatures() -> PhraseBook[tuple[str, Weight]]:
-    return PhraseBook(all_signatures())
+def _signatures() -> PhraseIndex[tuple[str, Weight]]:
+    return PhraseIndex(all_signatures())
 
 
 @cache
-def _survived() -> PhraseBook[None]:
-    return PhraseBook((phrase, None) for phrase in split_phrases(SURVIVED))
+def _survived() -> PhraseIndex[None]:
+    return PhraseIndex((phrase, None) for phrase in split_phrases(SURVIVED))

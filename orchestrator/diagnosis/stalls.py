@@ -8,7 +8,7 @@ from typing import Literal
 from orchestrator.contract.names import name_ranks
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import Position, RankState, at, blame, who
-from orchestrator.diagnosis.waits import ByRank, Operation, find_deadlock, pending_operations, waited_for, without
+from orchestrator.diagnosis.waits import Operation, RankIndex, find_deadlock, pending_operations, waited_for, without
 
 STALLED_AFTER = 3.0
 _FOLDED_STACKS = 6
@@ -53,12 +53,14 @@ def find_stall(ranks: Sequence[RankState]) -> Stall | None:
     # An idle rank may be waiting for any working one, through a file or a send, so one working rank excuses all.
     working, behind = [state for state in ranks if state.working], _behind_on_the_gpu(waiting)
     if working or behind:
-        busy = [state for state in absent if state.working] or [state for state in working if not _is_held(state)]
+        busy = [state for state in absent if state.working] or [
+            state for state in working if not _is_blocked_waiting(state)
+        ]
         if not (busy := busy or behind):
             return _hidden_by_waiters(ranks)
         summary = f"{who(busy)} still {_verb(busy, 'works', 'work')}{at(busy[0])}{_detail(busy[0])}"
         verdict = blame(
-            "rank-stalled", busy, f"{summary}, while {_waiters(without(waiting, busy))}", fold_stacks(ranks)
+            "rank-stalled", busy, f"{summary}, while {_describe_waiters(without(waiting, busy))}", fold_stacks(ranks)
         )
         return Stall("work", verdict, max(state.still_for for state in waiting))
 
@@ -82,14 +84,16 @@ def fold_stacks(ranks: Sequence[RankState]) -> list[str]:
     folded: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for state in ranks:
         if state.stack and not state.gone and not state.left:
-            folded[(f"in {_operation(state)}" if _is_held(state) else "not waiting", *state.stack)].append(state.rank)
+            folded[(f"in {_operation(state)}" if _is_blocked_waiting(state) else "not waiting", *state.stack)].append(
+                state.rank
+            )
     rarest = sorted(folded.items(), key=lambda item: len(item[1]))
     if len(rarest) > _FOLDED_STACKS:
         rarest[_FOLDED_STACKS - 1 : -1] = []
     return [f"{name_ranks(members)} {what}: {' < '.join(stack)}" for (what, *stack), members in rarest]
 
 
-def _is_held(state: RankState) -> bool:
+def _is_blocked_waiting(state: RankState) -> bool:
     return state.waiting and state.blocked
 
 
@@ -120,13 +124,13 @@ def _all_idle(ranks: Sequence[RankState]) -> Stall | None:
 
 def _hidden_by_waiters(ranks: Sequence[RankState]) -> Stall | None:
     """An absent rank is idle, and only ranks that wait for it show activity, which it may in turn be waiting for."""
-    held = [state for state in ranks if state.still_for >= STALLED_AFTER and _is_held(state)]
-    absent = _absent(pending_operations(held), held, ranks)
-    if not absent or absent[0].done or any(state.working for state in without(ranks, held)):
+    blocked = [state for state in ranks if state.still_for >= STALLED_AFTER and _is_blocked_waiting(state)]
+    absent = _absent(pending_operations(blocked), blocked, ranks)
+    if not absent or absent[0].done or any(state.working for state in without(ranks, blocked)):
         return None
-    verdict, _ = _suspect(absent, [], held, ranks)
-    busy = name_ranks(state.rank for state in held if state.working)
-    seconds = min(_idle_seconds(absent), min(state.still_for for state in held))
+    verdict, _ = _suspect(absent, [], blocked, ranks)
+    busy = name_ranks(state.rank for state in blocked if state.working)
+    seconds = min(_idle_seconds(absent), min(state.still_for for state in blocked))
     why = f"The job is left alone while {busy} shows activity besides waiting."
     return Stall("work", verdict, seconds, why_not_ended=why)
 
@@ -137,7 +141,7 @@ def _idle_seconds(ranks: Sequence[RankState]) -> float:
 
 def _behind_on_the_gpu(waiting: Sequence[RankState]) -> list[RankState]:
     """Where torch times its collectives, the ranks whose GPU has not yet got to one that others have begun."""
-    begun = {(each.key, each.pending) for state in waiting for each in state.stuck_in() if each.started}
+    begun = {(position.key, position.pending) for state in waiting for position in state.stuck_in() if position.started}
     return [
         state
         for state in waiting
@@ -178,7 +182,7 @@ def _exited(stalled: Sequence[RankState], ranks: Sequence[RankState]) -> Verdict
     exited += [state for state in ranks if state.left and not state.cause and not state.working]
     if not exited:
         return None
-    among, blocked = ByRank(exited), [state for state in stalled if state.blocked]
+    among, blocked = RankIndex(exited), [state for state in stalled if state.blocked]
     for operation in pending_operations(blocked):
         culprits = [state for state in operation.absent(among) if state.has_entered(operation.position) is False]
         if culprits and operation.position.sender is None:  # a receive may stay posted, with no one waiting for it
@@ -199,9 +203,11 @@ def _is_before_its_first_collective(state: RankState) -> bool:
 
 def _left_early(culprits: Sequence[RankState], waiting: Sequence[RankState], ranks: Sequence[RankState]) -> Verdict:
     if crashed := [state for state in culprits if state.cause]:
-        summary = f"{who(crashed)} {crashed[0].error}{at(crashed[0])}; its script went on, while {_waiters(waiting)}"
+        summary = (
+            f"{who(crashed)} {crashed[0].error}{at(crashed[0])}; its script went on, while {_describe_waiters(waiting)}"
+        )
         return blame(crashed[0].cause, crashed, summary, fold_stacks(ranks))
-    summary = f"{who(culprits)} finished early, while {_waiters(waiting)}"
+    summary = f"{who(culprits)} finished early, while {_describe_waiters(waiting)}"
     return blame("rank-exited-early", culprits, summary, fold_stacks(ranks))
 
 
@@ -227,7 +233,7 @@ def _suspect(
     stacks = fold_stacks(ranks)
     if absent and not absent[0].done and absent[0].call != _DESTROY:
         summary = f"{who(absent)} {_verb(absent, 'is', 'are')} stuck{at(absent[0])}{_detail(absent[0])}"
-        return blame("rank-stalled", absent, f"{summary}, while {_waiters(waiting)}", stacks), True
+        return blame("rank-stalled", absent, f"{summary}, while {_describe_waiters(waiting)}", stacks), True
     if absent:
         # A small send can complete, and its rank leave, before the receiver's GPU gets to it.
         is_clear = any(absent[0].has_entered(operation.position) is False for operation in operations)
@@ -238,27 +244,27 @@ def _suspect(
     if deadlock := find_deadlock(waiting):
         first = deadlock.culprits[0]
         alike = [state for state in deadlock.culprits if state.stuck_in()[0].key == first.stuck_in()[0].key]
-        return _elsewhere(deadlock.culprits, alike, without(waiting, alike), stacks), deadlock.is_reordered
-    if operations and (elsewhere := operations[0].absent(ByRank(waiting))):
+        return _different_operations(deadlock.culprits, alike, without(waiting, alike), stacks), deadlock.is_reordered
+    if operations and (elsewhere := operations[0].absent(RankIndex(waiting))):
         inside = [state for state, _ in operations[0].inside]
-        verdict = _elsewhere(
+        verdict = _different_operations(
             [*elsewhere, *inside] if len(elsewhere) >= len(inside) else elsewhere, elsewhere, inside, stacks
         )
         keys = {position.key for position in elsewhere[0].stuck_in()}
         if keys != {operations[0].position.key}:
             return verdict, False
-    return blame("collective-timeout", [], f"no rank is missing, yet {_waiters(waiting)}", stacks), False
+    return blame("collective-timeout", [], f"no rank is missing, yet {_describe_waiters(waiting)}", stacks), False
 
 
-def _elsewhere(
+def _different_operations(
     culprits: Sequence[RankState], odd: Sequence[RankState], others: Sequence[RankState], stacks: list[str]
 ) -> Verdict:
     summary = f"{who(odd)} {_verb(odd, 'waits', 'wait')} in {_operation(odd[0])}{_called_at(odd[0])}, "
-    summary += f"while {_waiters(others)}, which is a different operation or group"
+    summary += f"while {_describe_waiters(others)}, which is a different operation or group"
     return blame("collective-mismatch", culprits, summary, stacks)
 
 
-def _waiters(waiting: Sequence[RankState]) -> str:
+def _describe_waiters(waiting: Sequence[RankState]) -> str:
     """`ranks 0-2 wait in all_reduce at train.py:80`, by the place where most of them are."""
     (operation, place), _ = Counter((_operation(state), _called_at(state)) for state in waiting).most_common(1)[0]
     return f"{name_ranks(state.rank for state in waiting)} {_verb(waiting, 'waits', 'wait')} in {operation}{place}"

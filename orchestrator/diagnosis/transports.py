@@ -85,7 +85,7 @@ def locate_fault(trials: Mapping[str, Sequence[TransportTestResult]]) -> Verdict
         nodes, what, cause = {hosts[min(pairs)]}, f"with {hosts[0]}", "collective-timeout"
     else:
         nodes, what, cause = set(), "among all ranks", "collective-timeout"
-    error = next((trial for _, trial in everyone if trial.cause and not CAUSES[trial.cause].echo), None)
+    error = next((trial for _, trial in everyone if trial.cause and not CAUSES[trial.cause].secondary), None)
     summary = f"a test all-reduce {what} {f'failed: it {error.error}' if error else 'never completed'}"
     advice = _NETWORK_ADVICE if cause == "collective-timeout" and not error else ""
     cause = error.cause if error and error.cause != "user-exception" else cause

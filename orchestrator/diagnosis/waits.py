@@ -14,12 +14,12 @@ class Operation:
     position: Position
     inside: list[tuple[RankState, Position]]
 
-    def absent(self, among: "ByRank") -> list[RankState]:
+    def absent(self, among: "RankIndex") -> list[RankState]:
         """Members that are not known to have entered it."""
         return [state for state in among.members(self.position) if not state.has_entered(self.position)]
 
 
-class ByRank:
+class RankIndex:
     """Some ranks, for look-up by number. While a script's launcher starts, two may have the same."""
 
     def __init__(self, ranks: Sequence[RankState]) -> None:
@@ -44,7 +44,7 @@ def pending_operations(waiting: Sequence[RankState]) -> list[Operation]:
 
 
 def waited_for(operations: Sequence[Operation], free: Sequence[RankState]) -> list[RankState]:
-    among = ByRank(free)
+    among = RankIndex(free)
     return unique([state for operation in operations for state in operation.absent(among)])
 
 
@@ -58,15 +58,17 @@ class Deadlock:
 
 def find_deadlock(waiting: Sequence[RankState]) -> Deadlock | None:
     heads = {id(state): state.stuck_in()[0] for state in waiting if state.stuck_in()}
-    among = ByRank([state for state in waiting if id(state) in heads])
+    among = RankIndex([state for state in waiting if id(state) in heads])
     needs: dict[tuple[str, str], list[RankState]] = defaultdict(list)  # by where they are needed, and where they are
     for key, position in {position.key: position for position in heads.values()}.items():
         for state in among.members(position):
             own = heads[id(state)]
-            batch = [each for each in state.stuck_in() if each.sender is not None and each.block == own.block]
+            batch = [
+                pending for pending in state.stuck_in() if pending.sender is not None and pending.block == own.block
+            ]
             # A root can complete its part of a broadcast, and go on, before the others get there.
-            is_through = state.has_entered(position) and all(each.key != key for each in state.stuck_in())
-            if key not in (own.key, *(each.key for each in batch)) and not is_through:
+            is_through = state.has_entered(position) and all(pending.key != key for pending in state.stuck_in())
+            if key not in (own.key, *(pending.key for pending in batch)) and not is_through:
                 needs[key, own.key].append(state)
     at_odds: Counter[int] = Counter()
     is_reordered = False
@@ -74,7 +76,7 @@ def find_deadlock(waiting: Sequence[RankState]) -> Deadlock | None:
         if opposite := needs.get((there, here)):
             at_odds.update(dict.fromkeys(map(id, states), len(opposite)))
             pairs = ((states[0], heads[id(opposite[0])]), (opposite[0], heads[id(states[0])]))
-            is_reordered |= all(each.sender is None and _has_queued(state, each) for state, each in pairs)
+            is_reordered |= all(pending.sender is None and _has_queued(state, pending) for state, pending in pairs)
     if not at_odds:
         return None
     most = max(at_odds.values())

@@ -8,8 +8,8 @@ Nothing here does I/O.
 from collections.abc import Iterable
 
 from orchestrator.contract.verdict import Verdict
-from orchestrator.postmortem.decide import decide
 from orchestrator.postmortem.scan import Scan
+from orchestrator.postmortem.verdict import build_verdict
 
 
 def diagnose_logs(logs: Iterable[tuple[str, Iterable[str]]]) -> Verdict:
@@ -17,4 +17,4 @@ def diagnose_logs(logs: Iterable[tuple[str, Iterable[str]]]) -> Verdict:
     scan = Scan()
     for name, lines in logs:
         scan.read(name, lines)
-    return decide(scan)
+    return build_verdict(scan)

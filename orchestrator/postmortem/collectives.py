@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from orchestrator.contract.names import name_ranks
 
-CUES = "joined but didn't finish | didn't join | last enqueued | missing ranks"
+KEY_PHRASES = "joined but didn't finish | didn't join | last enqueued | missing ranks"
 
 _MOST = 20_000
 _WORK = re.compile(r"WorkNCCL\((?:SeqNum=(\d{1,12}), )?OpType=(\w{1,40})(?:, NumelIn=(\d{1,18}))?")

@@ -37,20 +37,20 @@ def find_culprits(scan: Scan, cause: str, findings: list[Finding]) -> tuple[list
 
 
 def victims(scan: Scan) -> list[int]:
-    return _ranks(scan, [finding.origin for finding in _echoes(scan)])
+    return _ranks(scan, [finding.origin for finding in _secondary_errors(scan)])
 
 
 def _failed_beside(scan: Scan, finding: Finding) -> list[Origin]:
     """For a line that names no rank: the ranks that its launcher saw fail."""
-    echoes = [echo.origin for echo in _echoes(scan) if echo.origin.launcher == finding.origin.launcher]
-    cleared = set(_ranks(scan, echoes))
+    secondary = [error.origin for error in _secondary_errors(scan) if error.origin.launcher == finding.origin.launcher]
+    cleared = set(_ranks(scan, secondary))
     exits = [
         ended
         for ended in scan.launchers.exits(finding.origin)
         if (rank := scan.launchers.global_rank(ended.origin)) is not None and rank not in cleared
     ]
     first = [ended for ended in exits if ended.first]
-    if echoes and not cleared:  # some of them are victims, and their lines do not say which
+    if secondary and not cleared:  # some of them are victims, and their lines do not say which
         return [ended.origin for ended in first if ended.position >= finding.position][:1]
     codes = {ended.code for ended in first or exits}
     return [ended.origin for ended in exits if ended.code in codes]
@@ -58,7 +58,7 @@ def _failed_beside(scan: Scan, finding: Finding) -> list[Origin]:
 
 def _only_rank_that_raised(scan: Scan, finding: Finding) -> list[int]:
     """A kernel's or a library's own line has no prefix, but the exception that it leads to has."""
-    raised = [one for one in scan.findings if one.raised and not one.survived and not CAUSES[one.cause].echo]
+    raised = [one for one in scan.findings if one.raised and not one.survived and not CAUSES[one.cause].secondary]
     ranks = _ranks(scan, [one.origin for one in raised if one.origin.launcher == finding.origin.launcher])
     return ranks if len(ranks) == 1 else []
 
@@ -73,8 +73,8 @@ def _absent(scan: Scan) -> list[int]:
     return sorted(silent) if alone and (len(waiting) > 2 or scan.launchers.world_size()) else []
 
 
-def _echoes(scan: Scan) -> list[Finding]:
-    return [finding for finding in scan.findings if CAUSES[finding.cause].echo and not finding.survived]
+def _secondary_errors(scan: Scan) -> list[Finding]:
+    return [finding for finding in scan.findings if CAUSES[finding.cause].secondary and not finding.survived]
 
 
 def _ranks(scan: Scan, origins: list[Origin]) -> list[int]:

@@ -25,8 +25,8 @@ def unwrap(chunks: Iterable[str]) -> Iterator[str]:
     if _JSON_DOCUMENT.match(head) and _JSON_FIELD.search(head):
         return _pair_fields(_json_fields(chunks))
     if len(columns) > 1 and {"message", "@message"}.intersection(columns):
-        return _csv_messages(_whole_lines(chunks), columns)
-    return _whole_lines(chunks)
+        return _csv_messages(_complete_lines(chunks), columns)
+    return _complete_lines(chunks)
 
 
 def unwrap_json_line(line: str) -> str:
@@ -37,7 +37,7 @@ def unwrap_json_line(line: str) -> str:
     return "\n".join(_pair_fields(fields)) if any(key in _MESSAGE_KEYS for key, _ in fields) else line
 
 
-def _whole_lines(chunks: Iterable[str]) -> Iterator[str]:
+def _complete_lines(chunks: Iterable[str]) -> Iterator[str]:
     unfinished = ""
     for chunk in chunks:
         lines, newline, unfinished = (unfinished + chunk).rpartition("\n")

@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 
-from orchestrator.diagnosis.matching import speaks_of_recovery
+from orchestrator.diagnosis.matching import mentions_recovery
 from orchestrator.diagnosis.signatures import Weight
 from orchestrator.postmortem.records import Origin
 from orchestrator.postmortem.tracebacks import Raised
 
-CUES = """
+KEY_PHRASES = """
     training complete | training finished | epochs completed | train_runtime | training success | downloading input data
     using network socket
 """
@@ -43,7 +43,7 @@ class Finding:
     survived: bool = False
 
 
-class Stream:
+class RecoveryTracker:
     """What one launcher and its ranks have printed since their last trouble."""
 
     def __init__(self) -> None:
@@ -51,20 +51,20 @@ class Stream:
         self._open: list[Finding] = []
         self._steps = 0
         self._first_step: list[int] = []
-        self._excused = self._failed = False
+        self._announced_recovery = self._failed = False
 
-    def watch(self, finding: Finding) -> None:
+    def track(self, finding: Finding) -> None:
         self._open.append(finding)
 
-    def note_trouble(self, finding: Finding) -> None:
+    def note_error(self, finding: Finding) -> None:
         if finding.weight > Weight.HINT:
-            self._steps, self._excused = 0, False
+            self._steps, self._announced_recovery = 0, False
             self._failed |= finding.weight == Weight.FAILED
 
     def note_progress(self, text: str) -> None:
         if not self._open:
             return
-        self._excused = self._excused or speaks_of_recovery(text)
+        self._announced_recovery = self._announced_recovery or mentions_recovery(text)
         # Buffered steps can follow a failure, and a launcher may report success all the same. Both together cannot.
         if says_finished(text) and (self._steps or not self._failed):
             self._failed = False
@@ -78,7 +78,7 @@ class Stream:
             self._steps, self._first_step = self._steps + 1, self._first_step if self._steps else number
             # Falling numbers mean that the log was pasted newest line first.
             if self._steps % _STEPS_TO_RECOVER == 0 and self._first_step <= number and not self._failed:
-                self._resolve([finding for finding in self._open if self._excused or not _is_fatal(finding)])
+                self._resolve([finding for finding in self._open if self._announced_recovery or not _is_fatal(finding)])
 
     def _resolve(self, survived: list[Finding]) -> None:
         for finding in survived:

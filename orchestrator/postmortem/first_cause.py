@@ -22,46 +22,46 @@ _HINTED_BY = {
     "unknown": tuple(name for name in CAUSES if name not in ("missing-module", "user-exception", "unknown")),
 }
 # These also come about when another rank has failed, so an earlier error goes before them.
-_FALLOUT = ("native-crash", "port-in-use", "collective-mismatch", "efa-failure", "wrong-interface")
+_MAY_BE_SECONDARY = ("native-crash", "port-in-use", "collective-mismatch", "efa-failure", "wrong-interface")
 _AFTER_A_FAILED_IMPORT = ("missing-module", "rendezvous-timeout", "external-signal")
 _WAITS = ("rendezvous-timeout", "host-unresolved", "capacity")
 
 
 def first_cause(scan: Scan) -> Finding | None:
-    findings = [finding for finding in scan.findings if not _is_farewell(scan, finding)]
-    standing = [finding for finding in findings if not finding.survived]
-    ending = next((finding for finding in standing if finding.weight == Weight.ENDING), None)
-    standing = [finding for finding in standing if not _is_aftermath(finding, ending)]
-    standing = _without_optional_imports(standing)
-    best = max(standing, key=lambda finding: finding.weight, default=None)
+    findings = [finding for finding in scan.findings if not _is_shutdown_warning(scan, finding)]
+    unresolved = [finding for finding in findings if not finding.survived]
+    ending = next((finding for finding in unresolved if finding.weight == Weight.ENDING), None)
+    unresolved = [finding for finding in unresolved if not _is_teardown_error(finding, ending)]
+    unresolved = _without_optional_imports(unresolved)
+    best = max(unresolved, key=lambda finding: finding.weight, default=None)
     if best is None or best.weight == Weight.HINT:
-        return _endless_wait(scan, standing)
+        return _endless_wait(scan, unresolved)
     if best.weight < Weight.ENDING:  # what seemed to be training going on may have been a buffer, flushed at exit
         traced = [one for one in findings if one.raised and one.raised.file and one.weight >= Weight.EXCEPTION]
         best = traced[-1] if traced else best
-    best = next((finding for finding in standing if _led_to(finding, best)), best)
-    hints = [finding for finding in standing if finding.cause in _HINTED_BY.get(best.cause, ())]
+    best = next((finding for finding in unresolved if _led_to(finding, best)), best)
+    hints = [finding for finding in unresolved if finding.cause in _HINTED_BY.get(best.cause, ())]
     return hints[-1] if hints else best
 
 
 def _led_to(finding: Finding, best: Finding) -> bool:
     is_earlier, same_launcher = finding.position < best.position, finding.origin.launcher == best.origin.launcher
-    if best.cause in _FALLOUT:
-        return is_earlier and finding.weight >= Weight.EXCEPTION and finding.cause not in _FALLOUT
+    if best.cause in _MAY_BE_SECONDARY:
+        return is_earlier and finding.weight >= Weight.EXCEPTION and finding.cause not in _MAY_BE_SECONDARY
     if best.cause == "external-signal":  # a scheduler signals the other nodes' launchers when one has failed
-        return is_earlier and same_launcher and finding.weight == Weight.ECHO and best.origin.local_rank is None
-    if CAUSES[best.cause].echo:  # a process died on a node whose log came later
+        return is_earlier and same_launcher and finding.weight == Weight.SECONDARY and best.origin.local_rank is None
+    if CAUSES[best.cause].secondary:  # a process died on a node whose log came later
         return not same_launcher and finding.weight == Weight.ENDING and finding.cause in ("host-oom", "native-crash")
     return finding.weight >= Weight.LIKELY and finding.cause in _EXPLAINED_BY.get(best.cause, ())
 
 
-def _is_farewell(scan: Scan, finding: Finding) -> bool:
+def _is_shutdown_warning(scan: Scan, finding: Finding) -> bool:
     """When a job has finished, the ranks that leave last warn that the others have gone."""
     finished = scan.finished_at is not None and scan.finished_at < finding.position
-    return finished and finding.weight == Weight.ECHO and not finding.raised
+    return finished and finding.weight == Weight.SECONDARY and not finding.raised
 
 
-def _is_aftermath(finding: Finding, ending: Finding | None) -> bool:
+def _is_teardown_error(finding: Finding, ending: Finding | None) -> bool:
     """After a timeout or a signal, libraries raise and crash as they are torn down."""
     if not ending or finding.position <= ending.position or finding.origin.launcher != ending.origin.launcher:
         return False
@@ -73,17 +73,17 @@ def _is_aftermath(finding: Finding, ending: Finding | None) -> bool:
     return finding.cause == "native-crash" and ending.cause != "native-crash"
 
 
-def _without_optional_imports(standing: list[Finding]) -> list[Finding]:
+def _without_optional_imports(unresolved: list[Finding]) -> list[Finding]:
     """Libraries print the imports that they can do without. One that ended the job has a traceback, or no sequel."""
-    sequels = (
+    later_errors = (
         finding.position
-        for finding in standing
+        for finding in unresolved
         if finding.weight >= Weight.ENDING and finding.cause not in _AFTER_A_FAILED_IMPORT
     )
-    last = max(sequels, default=0)
+    last = max(later_errors, default=0)
     return [
         finding
-        for finding in standing
+        for finding in unresolved
         if finding.cause != "missing-module" or finding.position > last or _is_uncaught(finding)
     ]
 
@@ -93,8 +93,8 @@ def _is_uncaught(finding: Finding) -> bool:
     return bool(finding.raised and (finding.raised.file or f'"{finding.raised.name}' in f'"{finding.quote}'))
 
 
-def _endless_wait(scan: Scan, standing: list[Finding]) -> Finding | None:
+def _endless_wait(scan: Scan, unresolved: list[Finding]) -> Finding | None:
     """A log that ends with the same notice again and again."""
-    waits = [finding for finding in standing if finding.cause in _WAITS]
+    waits = [finding for finding in unresolved if finding.cause in _WAITS]
     repeats = sum(3 if finding.cause == "capacity" else finding.count for finding in waits)
     return waits[-1] if repeats >= 3 and scan.position - scan.last_finding_at < 2 else None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from orchestrator.diagnosis.signatures import Weight
 from orchestrator.postmortem.records import Origin
 
-CUES = """
+KEY_PHRASES = """
     exitcode | exit code | exit status | exited with | return code | local_rank: | host : | with signal | on signal
     terminated with | killed | died with | comm * rank * nranks * cudadev | world info dict | node_rank
     srun: error | root cause

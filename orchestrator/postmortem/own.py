@@ -9,7 +9,7 @@ from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.causes import CAUSES
 from orchestrator.postmortem.exports import unwrap_json_line
 
-CUES = """
+KEY_PHRASES = """
     @orchestrator * kind * verdict | @orchestrator * kind * started | @orchestrator * kind * ended | ] * fix:
     @orchestrator * kind * cleared | [orchestrator] failed | [orchestrator] completed | [orchestrator] stopped
 """

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from functools import cache, cached_property
 
 from orchestrator.diagnosis.matching import Match, all_signatures, match_line, was_survived
-from orchestrator.diagnosis.phrases import PhraseBook, split_phrases
+from orchestrator.diagnosis.phrase_index import PhraseIndex, split_phrases
 from orchestrator.diagnosis.signatures import Weight
 from orchestrator.postmortem import collectives, findings, launchers, own, tracebacks
-from orchestrator.postmortem.findings import Finding, Stream, says_finished
+from orchestrator.postmortem.findings import Finding, RecoveryTracker, says_finished
+from orchestrator.postmortem.prefilter import Prefilter
 from orchestrator.postmortem.records import Origin, log_origin, split_records, with_rank_in_message
-from orchestrator.postmortem.sieve import Sieve
 from orchestrator.postmortem.tracebacks import Raised, Traceback
 
 _MOST_OF_A_KIND = 10_000
@@ -33,11 +33,11 @@ class Scan:
         self.finished_at: int | None = None
         self._findings: dict[tuple[object, ...], Finding] = {}
         self._kinds: Counter[tuple[str, Weight]] = Counter()
-        self._streams: dict[tuple[str, str], Stream] = defaultdict(Stream)
+        self._trackers: dict[tuple[str, str], RecoveryTracker] = defaultdict(RecoveryTracker)
         self._tracebacks: dict[Origin, Traceback] = defaultdict(Traceback)
         self._last_exception: Finding | None = None
         self._message: list[str] = []  # its text, one piece for each line that it may have been wrapped into
-        self._sieve = Sieve(_cues())
+        self._prefilter = Prefilter(_key_phrases())
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -45,12 +45,12 @@ class Scan:
         return sorted(self._findings.values(), key=lambda finding: finding.position)
 
     @property
-    def cut_off_in_traceback(self) -> bool:
+    def ends_in_traceback(self) -> bool:
         return any(traceback.file and not traceback.harmless for traceback in self._tracebacks.values())
 
     def read(self, name: str, lines: Iterable[str]) -> None:
-        whole_log = log_origin(name)
-        for line in self._sieve.sift(lines):
+        default_origin = log_origin(name)
+        for line in self._prefilter.filter(lines):
             restarted = self.own.restarted
             if self.own.read(line):
                 self.position += 1
@@ -58,9 +58,9 @@ class Scan:
                     for finding in self._findings.values():
                         finding.survived = True
                 continue
-            for origin, text in split_records(line, whole_log):
+            for origin, text in split_records(line, default_origin):
                 if len(self._tracebacks) >= _MOST_PROCESSES and origin not in self._tracebacks:
-                    origin = whole_log
+                    origin = default_origin
                 self.position += 1
                 self.last_record = text
                 self._read_record(origin, text)
@@ -73,7 +73,7 @@ class Scan:
             return
         exits = self.launchers.read(origin, text, self.position)
         self.collectives.read(origin.rank, text)
-        stream = self._streams[origin.launcher]
+        tracker = self._trackers[origin.launcher]
         raised = traceback.exception_in(text)
         match = match_line(text, ends_traceback=bool(raised and raised.file))
         if raised:
@@ -82,7 +82,7 @@ class Scan:
             if match and match[:2] not in [ended.cause for ended in exits]:  # an exit knows its rank
                 self._add(match, origin, text)
             elif not exits:
-                stream.note_progress(text)
+                tracker.note_progress(text)
                 self.finished_at = self.position if says_finished(text) else self.finished_at
         for ended in exits:
             cause, weight = ended.cause
@@ -91,15 +91,15 @@ class Scan:
                 self._add(Match(cause, weight, 0), ended.origin, text)
 
     def _add_exception(self, origin: Origin, text: str, match: Match | None, raised: Raised) -> None:
-        stream = self._streams[origin.launcher]
-        earlier = stream.last_exception if raised.chained else None
+        tracker = self._trackers[origin.launcher]
+        earlier = tracker.last_exception if raised.chained else None
         if match and (match.weight == Weight.HINT or (match.weight == Weight.FAILED and match.start < raised.start)):
             self._add(match, origin, text)
             match = None
         if not match:
             if not raised.file and was_survived(text, raised.start, Weight.EXCEPTION):
                 return
-            if raised.is_second_hand or (earlier and earlier.cause not in ("user-exception", "unknown")):
+            if raised.is_secondary or (earlier and earlier.cause not in ("user-exception", "unknown")):
                 match = Match("unknown", Weight.FAILED, raised.start)
             else:
                 match = Match("user-exception", Weight.EXCEPTION, raised.start)
@@ -109,7 +109,7 @@ class Scan:
             match = match._replace(weight=Weight.HINT)
         if earlier and earlier.cause == "user-exception" and match.weight > Weight.FAILED:
             earlier.weight = Weight.FAILED  # it was caught, and this one says what came of it
-        stream.last_exception = self._last_exception = self._add(match, origin, text, raised)
+        tracker.last_exception = self._last_exception = self._add(match, origin, text, raised)
         self._message = [text[-_QUOTE:]]
 
     def _continues_exception(self, origin: Origin, text: str) -> bool:
@@ -122,12 +122,12 @@ class Scan:
         if not (is_second_line or is_wrapped):
             return False
         self._message.append(text)
-        for whole in ("".join(self._message), " ".join(self._message)):
-            match = match_line(whole)
+        for message in ("".join(self._message), " ".join(self._message)):
+            match = match_line(message)
             if match and match.weight > Weight.FAILED and match.cause not in ("native-crash", "external-signal"):
                 last.weight = Weight.FAILED
-                self._last_exception = self._add(match, last.origin, whole, last.raised)
-                self._streams[last.origin.launcher].last_exception = self._last_exception
+                self._last_exception = self._add(match, last.origin, message, last.raised)
+                self._trackers[last.origin.launcher].last_exception = self._last_exception
                 return True
         return False
 
@@ -136,17 +136,17 @@ class Scan:
         start = 0 if match.start < _QUOTE // 2 else match.start - _QUOTE // 4
         quote = "..." * bool(start) + text[start : start + _QUOTE] + "..." * (len(text) > start + _QUOTE)
         finding = Finding(match.cause, match.weight, origin, quote, self.position, raised)
-        stream, key = self._streams[origin.launcher], (match.cause, match.weight, origin, raised and raised.name)
+        tracker, key = self._trackers[origin.launcher], (match.cause, match.weight, origin, raised and raised.name)
         known = self._findings.get(key)
         self.last_finding_at = self.position
-        stream.note_trouble(finding)
+        tracker.note_error(finding)
         if known and not known.survived and known.weight == match.weight:
             known.count += 1
             return known
         if known or self._kinds[match.cause, match.weight] < _MOST_OF_A_KIND:
             self._kinds[match.cause, match.weight] += not known
             self._findings[key] = finding
-            stream.watch(finding)
+            tracker.track(finding)
         return finding
 
 
@@ -155,8 +155,14 @@ def _may_be_wrapped(message: list[str], text: str) -> bool:
 
 
 @cache
-def _cues() -> PhraseBook[None]:
+def _key_phrases() -> PhraseIndex[None]:
     """Every phrase that makes a line worth reading."""
-    texts = (own.CUES, launchers.CUES, collectives.CUES, tracebacks.CUES, findings.CUES)
+    texts = (
+        own.KEY_PHRASES,
+        launchers.KEY_PHRASES,
+        collectives.KEY_PHRASES,
+        tracebacks.KEY_PHRASES,
+        findings.KEY_PHRASES,
+    )
     phrases = [phrase for text in texts for phrase in split_phrases(text)] + [phrase for phrase, _ in all_signatures()]
-    return PhraseBook((phrase, None) for phrase in phrases)
+    return PhraseIndex((phrase, None) for phrase in phrases)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-CUES = """
+KEY_PHRASES = """
     traceback (most recent | file * line | during handling of the above | was the direct cause | exception ignored
     logging error | stopiteration | exception in thread
 """
@@ -26,7 +26,7 @@ _CHAIN = ("During handling of the above exception", "was the direct cause of the
 # Launchers try SSH until a node answers, and log each failure in full.
 _HARMLESS = ("Exception ignored in", "Exception in thread", "--- Logging error ---", "_run_finalizers", "/paramiko/")
 _WARNED = re.compile(r" ?W\d{4} \d\d:")  # torch.compile logs the errors that it falls back from
-_RELAYS = (
+_WRAPPERS = (
     "ChildFailedError",
     "CalledProcessError",
     "AlgorithmError",
@@ -46,10 +46,10 @@ class Raised(NamedTuple):
     harmless: bool  # Python printed it and went on
 
     @property
-    def is_second_hand(self) -> bool:
+    def is_secondary(self) -> bool:
         """A launcher's way to say that its child failed, or plumbing that breaks whenever a process dies."""
         return bool(_LAUNCHER.search(self.file) or _PLUMBING.search(self.file)) or (
-            self.name.endswith(_RELAYS) and not self.where
+            self.name.endswith(_WRAPPERS) and not self.where
         )
 
 
@@ -79,7 +79,7 @@ class Traceback:
     def exception_in(self, text: str) -> Raised | None:
         """Of several on a line, the first that is more than a relay of another."""
         names = [named for named in _NAMED_ERROR.finditer(text) if named[1] != "Error"]
-        named = min(names, key=lambda named: named[1].endswith(_RELAYS), default=None)
+        named = min(names, key=lambda named: named[1].endswith(_WRAPPERS), default=None)
         if not named and self.file and self.since_frame in (1, 2, 3):
             named = _ANY_CLASS.match(text)
         if not named:

@@ -28,9 +28,9 @@ RESTARTS = {
 def troubleshooting_page():
     sections = [INTRODUCTION]
     for name, cause in sorted(CAUSES.items()):
-        echo = "It is an echo: look for a first cause elsewhere." * cause.echo
+        secondary = "It is an echo: look for a first cause elsewhere." * cause.secondary
         signs = [phrase.replace(" * ", " ... ") for phrase, weight in cause.signatures if weight > Weight.FAILED][:3]
-        lines = [" ".join(filter(None, [cause.meaning, echo, RESTARTS[cause.restart]]))]
+        lines = [" ".join(filter(None, [cause.meaning, secondary, RESTARTS[cause.restart]]))]
         lines += [f"In a log: {', '.join(f'`{sign}`' for sign in signs)}."] * bool(signs)
         lines += [f"**Fix.** {cause.advice}".replace("$", r"\$")] * bool(cause.advice)
         lines += [f"**If the error has `{texts[0]}`.** {advice}" for texts, advice in cause.special_advice]

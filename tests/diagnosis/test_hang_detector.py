@@ -12,11 +12,11 @@ HEARD = {"algo-1": Contact(), "algo-2": Contact()}
 
 def play(scene, hang_timeout=60, seconds=400):
     """Looks once a second, and gives the seconds of the notices and of the end, with the verdict."""
-    watch = HangDetector(4, hang_timeout, lambda hosts: Verdict("node-lost", "", nodes=hosts), now=0)
+    detector = HangDetector(4, hang_timeout, lambda hosts: Verdict("node-lost", "", nodes=hosts), now=0)
     notices = []
     for now in range(seconds):
         ranks, contacts = scene(now)
-        result = watch.check(ranks, contacts, now)
+        result = detector.check(ranks, contacts, now)
         notices += [now] if result.notice else []
         if result.verdict or result.done:
             return notices, now, result.verdict

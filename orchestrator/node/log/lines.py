@@ -104,11 +104,11 @@ class LineSplitter:
         if len(texts) == 1:
             return
         self._end_row()
-        whole = texts[1:-1]
-        if whole and whole[-1] and not self._erasing and max(map(len, whole)) <= LINE_LIMIT:
-            self._release(whole)  # as below, only faster
+        complete = texts[1:-1]
+        if complete and complete[-1] and not self._erasing and max(map(len, complete)) <= LINE_LIMIT:
+            self._release(complete)  # as below, only faster
         else:
-            for text in whole:
+            for text in complete:
                 self._add(text)
                 self._end_row()
         self._add(texts[-1])
@@ -140,7 +140,7 @@ class LineSplitter:
         if not ups:
             return
         row, rows = self._row, self._held[-ups:]
-        like_tqdm = row.redrawn and not any(one.text for one in rows[1:]) and all(map(_may_be_tqdms, rows[:1]))
+        like_tqdm = row.redrawn and not any(held.text for held in rows[1:]) and all(map(_may_be_tqdms, rows[:1]))
         like_rich = self._erasing and self._erased and not row.redrawn
         if row.text and (like_tqdm or like_rich):
             del self._held[-ups:]

@@ -30,7 +30,7 @@ class Secrets:
             if len(line) >= _SHORTEST
             for spelling in (line, repr(line)[1:-1], repr(f'{line}"')[1:-2], json.dumps(line)[1:-1])
         }
-        self._parts = [part for one in spellings if len(part := without_marks(mark_controls(one))) >= _SHORTEST]
+        self._parts = [part for text in spellings if len(part := without_marks(mark_controls(text))) >= _SHORTEST]
 
     def redact(self, text: str) -> str:
         """Hides the secrets in a text. As it may have been cut short, the beginning of one at its end is hidden too."""
@@ -106,11 +106,13 @@ def _cover(text: str, spans: list[Span], covered: int = 0) -> str:
             merged[-1][1] = max(merged[-1][1], end)
         else:
             merged.append([start, end])
-    places = range(len(text)) if without_marks(text) == text else [i for i, one in enumerate(text) if one not in MARKS]
+    places = (
+        range(len(text)) if without_marks(text) == text else [i for i, char in enumerate(text) if char not in MARKS]
+    )
     pieces, done = [], 0
     for index, (start, end) in enumerate(merged):
         if within := places[start:end]:
-            marks = "".join(one for one in text[within[0] : within[-1]] if one in MARKS)
+            marks = "".join(char for char in text[within[0] : within[-1]] if char in MARKS)
             pieces += [text[done : within[0]], HIDDEN if index else "", marks]
             done = within[-1] + 1
     return "".join(pieces) + text[done:]

@@ -100,7 +100,11 @@ class Worker:
     def overlooked_failure(self) -> RankState | None:
         """For a command that has exited 0: the first rank of its last launch that did not."""
         failed = (each for each in self._ranks.values() if each is not self.command and each.state.cause)
-        own = [each for each in failed if each.pid not in self._ended_by_launcher and not CAUSES[each.state.cause].echo]
+        own = [
+            each
+            for each in failed
+            if each.pid not in self._ended_by_launcher and not CAUSES[each.state.cause].secondary
+        ]
         return replace(own[0].state, rank=self.number_of(own[0])) if own else None
 
     def is_alive(self, process: ProcessMonitor) -> bool:

@@ -26,13 +26,13 @@ def main() -> None:
             line = source.readline()
     if not line:
         os._exit(0)
-    orders = json.loads(line)
+    settings = json.loads(line)
     threading.Thread(target=_end_with_the_agent, daemon=True).start()
-    os.environ.update(orders["environment"])
-    os.chdir(orders["folder"])
-    if orders["store"]:
-        _wait_for_store(*orders["store"])
-    _import_torchrun()(orders["arguments"])
+    os.environ.update(settings["environment"])
+    os.chdir(settings["folder"])
+    if settings["store"]:
+        _wait_for_store(*settings["store"])
+    _import_torchrun()(settings["arguments"])
 
 
 def _import_torchrun() -> Any:
@@ -56,11 +56,11 @@ def _wait_as_standby() -> str:
     line = sys.stdin.readline()
     _set_session_priority(0)
     if line and importing.is_alive():  # a priority cannot be raised again, so it starts afresh
-        with tempfile.TemporaryFile("w+") as orders:
-            orders.write(line)
-            orders.seek(0)
-            os.set_inheritable(orders.fileno(), True)
-            os.execv(sys.executable, [sys.executable, __file__, str(orders.fileno())])
+        with tempfile.TemporaryFile("w+") as settings:
+            settings.write(line)
+            settings.seek(0)
+            os.set_inheritable(settings.fileno(), True)
+            os.execv(sys.executable, [sys.executable, __file__, str(settings.fileno())])
     return line
 
 

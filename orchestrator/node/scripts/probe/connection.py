@@ -14,24 +14,24 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from . import AGENT_FOLDER, launched
-from .recorder import Recorder
+from . import AGENT_FOLDER, user_launcher
+from .recorder import FlightRecorder
 from .stacks import StackProgress, describe_thread
 
-_CATCH_UP = 1.0  # for the GPU, and NCCL's watchdog, to get to the last collective
+_GPU_CATCH_UP_TIMEOUT = 1.0  # for the GPU, and NCCL's watchdog, to get to the last collective
 _STILL_AFTER = 0.4
-_LOOK_WITHOUT_A_GROUP = 2000  # milliseconds
+_POLL_WITHOUT_A_GROUP = 2000  # milliseconds
 
 
 class Probe:
     def __init__(self) -> None:
-        self.recorder = Recorder()
+        self.recorder = FlightRecorder()
         self._socket: _socket.socket | None = None
         self._joined = False
-        os.register_at_fork(after_in_child=self._hang_up)
+        os.register_at_fork(after_in_child=self._disconnect)
 
     def connect(self) -> None:
-        self._looks = self._waits = 0
+        self._polls = self._waits = 0
         self._counters, self._moved_at = None, time.monotonic()
         self._progress: StackProgress | None = None
         self._main_thread = _thread.get_ident()
@@ -43,7 +43,7 @@ class Probe:
         connection = _socket.socket(socket.AF_UNIX)
         connection.connect(f"{AGENT_FOLDER}/agent")
         self._socket, self._socket_inode = connection, os.fstat(connection.fileno()).st_ino
-        self._say_hello()
+        self._send_hello()
         self._stacks = os.open(f"{AGENT_FOLDER}/stacks-{os.getpid()}", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         if not faulthandler.is_enabled():
             faulthandler.enable(file=2, all_threads=False)
@@ -67,7 +67,7 @@ class Probe:
         self._joined = True
         self.recorder.expect("nccl" if "cuda" in str(arguments.get("device_id")) and not backend else backend)
         given = {name: arguments[name] for name in ("rank", "world_size") if arguments.get(name, -1) >= 0}
-        self._send({"joining": {**launched.place(), **given}})
+        self._send({"joining": {**user_launcher.place(), **given}})
         os.write(self._wake[1], b".")
 
     def report_joined(self) -> None:
@@ -92,15 +92,15 @@ class Probe:
             os.write(self._wake[1], b".")
             self._serving.acquire(timeout=2)
         with contextlib.suppress(Exception):
-            ending |= self._last_look(is_clean=not ending)
+            ending |= self._final_status(is_clean=not ending)
         with contextlib.suppress(OSError):
             self._send({**ending, "ended": True, "final": final})
 
-    def _say_hello(self) -> None:
+    def _send_hello(self) -> None:
         worker = os.environ.get("ORCHESTRATOR_LOCAL_RANK") or os.environ["LOCAL_RANK"]
         hello = {"role": "probe", "worker": int(worker), "pid": os.getpid(), "parent": os.getppid()}
         # Ranks of the script's own launcher share its pipes. With pipes of their own, each line is tagged rightly.
-        is_launched = launched.is_launched()
+        is_launched = user_launcher.is_launched()
         shared = {
             name: number
             for number, name in ((1, "stdout"), (2, "stderr"))
@@ -109,14 +109,19 @@ class Probe:
         fifos = {f"{AGENT_FOLDER}/{name}-of-{os.getpid()}": number for name, number in shared.items()}
         for fifo in fifos:
             os.mkfifo(fifo)
-        facts = {"launched": is_launched, "place": launched.place(), "words": sys.orig_argv[:8], "fifos": list(fifos)}
+        facts = {
+            "launched": is_launched,
+            "place": user_launcher.place(),
+            "words": sys.orig_argv[:8],
+            "fifos": list(fifos),
+        }
         self._send({**hello, **facts})
         for fifo, number in fifos.items():
             pipe = os.open(fifo, os.O_WRONLY)  # waits until the agent reads
             os.dup2(pipe, number)
             os.close(pipe)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         """In a forked child, so that the agent sees the connection end with the process that it belongs to."""
         if connection := self._connection():
             connection.close()
@@ -140,23 +145,23 @@ class Probe:
             self._send({"thread": _thread.get_native_id()})
             while not self._stopping:
                 # Uneven, so that the looks do not fall in step with the training loop.
-                pause = 75 + time.monotonic_ns() // 1000 % 100 if self._joined else _LOOK_WITHOUT_A_GROUP
+                pause = 75 + time.monotonic_ns() // 1000 % 100 if self._joined else _POLL_WITHOUT_A_GROUP
                 ready = dict(poller.poll(pause))
                 if self._connection() is not connection:
                     break
                 if self._wake[0] in ready:
                     os.read(self._wake[0], 1)
                     continue
-                question = connection.recv(4096) if ready else b""
-                if ready and not question:
+                request = connection.recv(4096) if ready else b""
+                if ready and not request:
                     break
                 with contextlib.suppress(Exception):  # torch may be half imported, or of a version we do not know
-                    self._look(question)
+                    self._poll(request)
         self._serving.release()
 
-    def _look(self, question: bytes) -> None:
+    def _poll(self, request: bytes) -> None:
         status = self.recorder.status()
-        self._looks += 1
+        self._polls += 1
         self._waits += status["pending"]
         if status["counters"] != self._counters:
             self._counters, self._moved_at = status["counters"], time.monotonic()
@@ -165,20 +170,20 @@ class Probe:
             self._progress = self._progress or StackProgress()
             held_for = self._progress.held_for()
         first_step, self._stepping = status["completed"] and not self._stepping, bool(status["completed"])
-        if not question and not first_step:
+        if not request and not first_step:
             return
-        answer: dict[str, Any] = {"status": {**status, "looks": self._looks, "waits": self._waits}}
-        if b"stack" in question:
+        answer: dict[str, Any] = {"status": {**status, "looks": self._polls, "waits": self._waits}}
+        if b"stack" in request:
             answer |= describe_thread(self._main_thread)
             answer |= {"held_for": held_for, "progress": self._progress.count if self._progress else 0}
-        if b"record" in question and status["recorded"]:
+        if b"record" in request and status["recorded"]:
             answer |= self.recorder.read()
-        if b"threads" in question:
+        if b"threads" in request:
             faulthandler.dump_traceback(self._stacks)
         self._send(answer)
 
-    def _last_look(self, is_clean: bool) -> dict[str, Any]:
-        recorder, deadline = self.recorder, time.monotonic() + _CATCH_UP
+    def _final_status(self, is_clean: bool) -> dict[str, Any]:
+        recorder, deadline = self.recorder, time.monotonic() + _GPU_CATCH_UP_TIMEOUT
         status = recorder.status()
         # Gloo tells of a rank that left by failing, so a clean end needs the record only to tell groups apart.
         needed = status["backend"] == "nccl" or status["groups"] > (1 if is_clean else 0)

@@ -6,7 +6,7 @@ libfabric also aborts a process that has both fork support and huge pages, so ou
 import os
 from collections.abc import Mapping
 
-from . import launched
+from . import user_launcher
 
 FORK_SAFE = "FI_EFA_FORK_SAFE"
 
@@ -16,7 +16,7 @@ def wants_huge_pages(variables: Mapping[str, str]) -> bool:
     return is_on or "RDMAV_HUGEPAGES_SAFE" in variables
 
 
-def give_way_to_huge_pages() -> None:
+def unset_for_huge_pages() -> None:
     """For a script that asks for them itself, after the agent has set its variables and before NCCL starts."""
-    if wants_huge_pages(os.environ) and not launched.settings()["user_set_fork_safe"]:
+    if wants_huge_pages(os.environ) and not user_launcher.settings()["user_set_fork_safe"]:
         os.environ.pop(FORK_SAFE, None)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 C10D = "torch.distributed.distributed_c10d"
 _TRANSFERS = ("recv", "recv_into", "recvfrom", "recvfrom_into", "recvmsg", "send", "sendall", "sendmsg", "sendto")
-_SHOW_TRANSFERS_EVERY = 0.3
+_COUNT_TRANSFERS_EVERY = 0.3
 
 
 def install(probe: "Probe") -> None:
@@ -27,7 +27,7 @@ def install(probe: "Probe") -> None:
     # Only a rank's launcher learns how it ended.
     os.waitpid = observed(os.waitpid, after=probe.report_reaped)
     for name in _TRANSFERS:
-        setattr(socket.socket, name, observed(getattr(socket.socket, name), after=_show_transfer))
+        setattr(socket.socket, name, observed(getattr(socket.socket, name), after=_count_as_io))
 
 
 def observed(function: Any, before: Any = None, after: Any = None) -> Any:
@@ -36,14 +36,14 @@ def observed(function: Any, before: Any = None, after: Any = None) -> Any:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if before:
-            _quietly(before, *args, **kwargs)
+            _ignoring_errors(before, *args, **kwargs)
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
         if after:
-            _quietly(after, result)
+            _ignoring_errors(after, result)
         return result
 
     return call
@@ -64,7 +64,7 @@ def on_first_call(owner: Any, names: Sequence[str], action: Callable[[], None]) 
 
 def when_torch_is_imported(action: Callable[[], None]) -> None:
     if C10D in sys.modules:  # a .pth file was quicker
-        _quietly(action)
+        _ignoring_errors(action)
     else:
         sys.meta_path.insert(0, _ImportHook(action))
 
@@ -113,7 +113,7 @@ def _report_joining(probe: "Probe") -> None:
 
     def wrap(init: Any) -> Any:
         def before(*args: Any, **kwargs: Any) -> None:
-            _quietly(fork_safety.give_way_to_huge_pages)
+            _ignoring_errors(fork_safety.unset_for_huge_pages)
             probe.report_joining(inspect.signature(init).bind(*args, **kwargs).arguments)
 
         return observed(init, before, after=lambda _: probe.report_joined())
@@ -122,21 +122,21 @@ def _report_joining(probe: "Probe") -> None:
     patch_c10d("init_process_group", wrap)
 
 
-def _show_transfer(moved: object) -> None:
+def _count_as_io(moved: object) -> None:
     """The kernel counts a process's reads and writes, but not its send and recv. A write to nowhere stands for them."""
-    global _shown_at
-    if moved == b"" or moved == 0 or time.monotonic() - _shown_at < _SHOW_TRANSFERS_EVERY:
+    global _counted_at
+    if moved == b"" or moved == 0 or time.monotonic() - _counted_at < _COUNT_TRANSFERS_EVERY:
         return
     # wandb's threads ask its service for news all the time.
     if not any("/wandb/" in file for file, _, _ in frames_from(sys._getframe())):
-        _shown_at = time.monotonic()
+        _counted_at = time.monotonic()
         with open(os.devnull, "wb", buffering=0) as nowhere:
             nowhere.write(b".")
 
 
-_shown_at = 0.0
+_counted_at = 0.0
 
 
-def _quietly(function: Any, /, *args: Any, **kwargs: Any) -> None:
+def _ignoring_errors(function: Any, /, *args: Any, **kwargs: Any) -> None:
     with contextlib.suppress(Exception):
         function(*args, **kwargs)

@@ -13,7 +13,7 @@ from .hooks import no_lazy_imports, observed
 from .positions import read_positions
 
 
-class OldRecorder:
+class OldFlightRecorder:
     SIZE = "500"  # entries; they are unpickled in Python
 
     def __init__(self) -> None:

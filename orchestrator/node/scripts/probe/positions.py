@@ -25,17 +25,17 @@ def read_record(
 ) -> dict[str, Any]:
     """Takes the entries of each backend, and the id of its first entry since init_process_group."""
     positions = []
-    for backend, its in entries.items():
-        current = [entry for entry in its if entry["record_id"] >= first_ids.get(backend, 0)]
+    for backend, recorded in entries.items():
+        current = [entry for entry in recorded if entry["record_id"] >= first_ids.get(backend, 0)]
         positions += read_positions(current, groups, rank)
-    is_whole = all(entry["record_id"] <= first_ids.get("nccl", 0) for entry in entries.get("nccl", [])[:1])
-    return {"positions": positions, "whole_record": is_whole}
+    is_complete = all(entry["record_id"] <= first_ids.get("nccl", 0) for entry in entries.get("nccl", [])[:1])
+    return {"positions": positions, "whole_record": is_complete}
 
 
 def read_positions(entries: Sequence[Entry], groups: Mapping[str, Sequence[int]], rank: int) -> list[dict[str, Any]]:
     """Takes one backend's entries, and each group's ranks by its name. Pending positions come in the order called."""
     # After destroy_process_group, the names start again.
-    newest = {entry["process_group"][0]: entry["pg_id"] for entry in sorted(entries, key=lambda each: each["pg_id"])}
+    newest = {entry["process_group"][0]: entry["pg_id"] for entry in sorted(entries, key=lambda entry: entry["pg_id"])}
     entries = [entry for entry in entries if entry["pg_id"] == newest[entry["process_group"][0]]]
     positions: dict[tuple[str, int, int], dict[str, Any]] = {}
     for order, members, closing in _blocks(entries):
@@ -71,7 +71,7 @@ def read_positions(entries: Sequence[Entry], groups: Mapping[str, Sequence[int]]
     if positions:
         max(positions.values(), key=lambda position: position["used"])["latest"] = True
     ordered = sorted(positions.values(), key=lambda position: position.get("block", -1))
-    return [{field: value for field, value in each.items() if field != "used"} for each in ordered]
+    return [{field: value for field, value in position.items() if field != "used"} for position in ordered]
 
 
 def _blocks(entries: Sequence[Entry]) -> list[tuple[int, list[Entry], Entry]]:
@@ -80,10 +80,10 @@ def _blocks(entries: Sequence[Entry]) -> list[tuple[int, list[Entry], Entry]]:
     The members of a block share their numbers and never retire. The entry that closes it does, and has no tensors.
     """
     blocks = []
-    for _, of_group in groupby(sorted(entries, key=lambda each: each["pg_id"]), lambda each: each["pg_id"]):
-        for _, same in groupby(of_group, lambda each: (each["collective_seq_id"], each.get("p2p_seq_id"))):
+    for _, of_group in groupby(sorted(entries, key=lambda entry: entry["pg_id"]), lambda entry: entry["pg_id"]):
+        for _, same in groupby(of_group, lambda entry: (entry["collective_seq_id"], entry.get("p2p_seq_id"))):
             block = list(same)
-            members = [each for each in block if each["input_sizes"] or "coalesced" not in each["profiling_name"]]
+            members = [entry for entry in block if entry["input_sizes"] or "coalesced" not in entry["profiling_name"]]
             blocks.append((block[-1]["record_id"], members, block[-1]))
     return blocks
 

@@ -7,14 +7,14 @@ import sys
 from typing import Any
 
 from .hooks import C10D, no_lazy_imports, on_first_call
-from .old_recorder import OldRecorder
+from .old_recorder import OldFlightRecorder
 from .positions import read_record
 
 _RECORDED_BACKENDS = ("gloo", "nccl", "nccl-legacy")
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 
 
-class Recorder:
+class FlightRecorder:
     def __init__(self) -> None:
         self._is_prepared = self._has_sent = False
         self._backend = self._other_backend = ""
@@ -23,15 +23,15 @@ class Recorder:
         self._groups_seen: list[int] = []
         self._most_completed: dict[tuple[str, str], int] = {}
         self._first_ids: dict[str, int] = {}
-        self._old: OldRecorder | None = None
+        self._old: OldFlightRecorder | None = None
 
     def prepare(self) -> None:
         """Once torch is imported, and before it makes a group."""
         version = tuple(map(int, re.findall("[0-9]+", sys.modules["torch.version"].__version__)[:2]))
         if _function("_dump_nccl_trace") and version < (2, 8):  # these record only when asked
-            size = os.environ.get("TORCH_FR_BUFFER_SIZE", "2000" if version >= (2, 5) else OldRecorder.SIZE)
+            size = os.environ.get("TORCH_FR_BUFFER_SIZE", "2000" if version >= (2, 5) else OldFlightRecorder.SIZE)
             os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", size)
-            self._old = None if _function("_dump_nccl_trace_json") else OldRecorder()
+            self._old = None if _function("_dump_nccl_trace_json") else OldFlightRecorder()
         transfers = ("send", "recv", "recv_anysource")
         on_first_call(_function("ProcessGroup"), transfers, lambda: setattr(self, "_has_sent", True))
         self._is_prepared = True
@@ -39,7 +39,7 @@ class Recorder:
     def expect(self, backend: str) -> None:
         """Before init_process_group. With `device_id`, NCCL starts, and may hang, before torch lists the group."""
         if self._groups and not self._old:  # the new groups take the names of the old, whose entries remain
-            self._first_ids = {name: each[-1]["record_id"] + 1 for name, each in _entries().items() if each}
+            self._first_ids = {name: found[-1]["record_id"] + 1 for name, found in _entries().items() if found}
         if "nccl" in backend:
             self._backend = "nccl"
 

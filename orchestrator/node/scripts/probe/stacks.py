@@ -43,7 +43,7 @@ def _names_on_line(frame: types.FrameType) -> list[str]:
     if _last_names[0] != (code, now):
         import dis
 
-        spans = [range(start, end) for start, end, its_line in code.co_lines() if its_line == line and start <= now]
+        spans = [range(start, end) for start, end, span_line in code.co_lines() if span_line == line and start <= now]
         steps = (step for step in dis.get_instructions(code) if step.opcode in dis.hasname and step.offset <= now)
         _last_names[:] = (code, now), [step.argval for step in steps if any(step.offset in span for span in spans)]
     return list(_last_names[1])

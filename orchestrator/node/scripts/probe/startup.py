@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Collection
 
-from . import endings, gloo_fallback, hooks, launched
+from . import endings, gloo_fallback, hooks, user_launcher
 from .connection import Probe
 
 _probe: Probe | None = None
@@ -19,7 +19,7 @@ def start(modules_before: Collection[str]) -> Probe:
         return _probe
     probe = _probe = Probe()
     try:
-        launched.join_other_nodes()
+        user_launcher.join_other_nodes()
         probe.connect()
     except Exception as error:
         print(f"orchestrator cannot watch this process: {error!r}", file=sys.stderr)

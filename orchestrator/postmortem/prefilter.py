@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, count
 
-from orchestrator.diagnosis.phrases import LOWER_CASE_LETTERS, PhraseBook
+from orchestrator.diagnosis.phrase_index import LOWER_CASE_LETTERS, PhraseIndex
 
 _BLOCK = 1 << 20  # characters
 _LONGEST_LINE = 8192  # an event fits, also with JSON's escapes
@@ -25,26 +25,26 @@ _NAMES_AN_ERROR: frozenset[bytes] = frozenset()
 _ESCAPES = (re.compile(rb"\[[0-9][0-9;]{0,16}[mAK]"), re.compile(rb"\\[nrt]"))
 
 
-class Sieve:
-    def __init__(self, cues: PhraseBook[None]) -> None:
-        self._book = cues
+class Prefilter:
+    def __init__(self, key_phrases: PhraseIndex[None]) -> None:
+        self._index = key_phrases
         self._seen: Counter[frozenset[bytes]] = Counter()
         self._passed = 0
 
-    def sift(self, lines: Iterable[str]) -> Iterator[str]:
+    def filter(self, lines: Iterable[str]) -> Iterator[str]:
         for block in _blocks(lines):
-            for line in self._sift_block(block):
+            for line in self._filter_block(block):
                 self._passed += len(line) + _COST_OF_A_LINE
                 yield line
 
-    def _sift_block(self, block: str) -> list[str]:
+    def _filter_block(self, block: str) -> list[str]:
         block = _without_short_lines(block)
         lines = block.split("\n")
         if max(map(len, lines)) > _LONGEST_LINE:
-            lines = [piece for line in lines for piece in _cut(line)]
+            lines = [piece for line in lines for piece in _split_long_line(line)]
             block = "\n".join(lines)
         wanted = set(_last(range(len(lines)), lines)[:_LAST])
-        for kind, indexes in self._cued(lines, _shapes(block)).items():
+        for kind, indexes in self._by_kind(lines, _shapes(block)).items():
             seen = self._seen[kind] if self._passed < _MOST_IN_ALL else _ALONE
             self._seen[kind] = seen + len(indexes)
             for index in indexes[: max(0, _WITH_FOLLOWING - seen)]:
@@ -52,18 +52,18 @@ class Sieve:
             wanted.update(indexes[: max(0, _ALONE - seen)], _last(indexes, lines))
         return [lines[index] for index in sorted(wanted)]
 
-    def _cued(self, lines: list[str], shapes: list[bytes]) -> dict[frozenset[bytes], list[int]]:
+    def _by_kind(self, lines: list[str], shapes: list[bytes]) -> dict[frozenset[bytes], list[int]]:
         """The lines that have cues, by kind. Each shape is looked at once."""
         examples = dict(zip(shapes, lines, strict=True))
-        possible = self._book.cues(set(b" ".join(examples).split()))
+        possible = self._index.keys_in(set(b" ".join(examples).split()))
         kinds = {shape: _NAMES_AN_ERROR for shape, line in examples.items() if "Error" in line or "Exception" in line}
         for shape in examples if possible else ():
-            if not possible.isdisjoint(words := shape.split()) and (cues := self._book.cues(words)):
-                kinds[shape] = cues
-        cued = defaultdict(list)
+            if not possible.isdisjoint(words := shape.split()) and (keys := self._index.keys_in(words)):
+                kinds[shape] = keys
+        by_kind = defaultdict(list)
         for index in compress(count(), map(kinds.__contains__, shapes)):
-            cued[kinds[shapes[index]]].append(index)
-        return cued
+            by_kind[kinds[shapes[index]]].append(index)
+        return by_kind
 
 
 def _blocks(lines: Iterable[str]) -> Iterator[str]:
@@ -98,7 +98,7 @@ def _shapes(block: str) -> list[bytes]:
     return text.translate(LOWER_CASE_LETTERS).split(b"\n")
 
 
-def _cut(line: str) -> list[str]:
+def _split_long_line(line: str) -> list[str]:
     starts = range(0, max(1, len(line) - _OVERLAP), _LONGEST_LINE - _OVERLAP)
     return [line[start : start + _LONGEST_LINE] for start in starts]
 

@@ -14,7 +14,7 @@ from orchestrator.diagnosis.evidence import RankState, at, blame, who
 _WIDEST_ELEMENT = 16  # bytes
 
 
-def sizes_differed(abort: Verdict, ranks: Sequence[RankState]) -> Verdict:
+def blame_size_mismatch(abort: Verdict, ranks: Sequence[RankState]) -> Verdict:
     aborted = [state for state in ranks if state.rank in abort.ranks]
     others = [state for state in ranks if state.rank not in abort.ranks]
     shared = [
@@ -38,9 +38,15 @@ def sizes_differed(abort: Verdict, ranks: Sequence[RankState]) -> Verdict:
         sent = re.search(r"(\d+) vs \d+", " ".join(abort.evidence))
         least = int(sent[1]) / _WIDEST_ELEMENT if sent else 0
         if last and all(0 < _elements(position.recent[-1]) < least for _, position in last):
-            earlier = [(state, each) for state, each in shared if each.recent and _elements(each.recent[-1]) >= least]
-            last = [(replace(state, line=""), each) for state, each in earlier]
-        smallest = min((position for _, position in last), key=lambda each: len(each.member_ranks()), default=None)
+            earlier = [
+                (state, position)
+                for state, position in shared
+                if position.recent and _elements(position.recent[-1]) >= least
+            ]
+            last = [(replace(state, line=""), position) for state, position in earlier]
+        smallest = min(
+            (position for _, position in last), key=lambda position: len(position.member_ranks()), default=None
+        )
         larger = [state for state, position in last if smallest and position.key == smallest.key]
         if not smallest or not larger:
             culprits = [*aborted, *others] if len(others) == 1 else aborted

@@ -16,7 +16,7 @@ T = TypeVar("T")
 LOWER_CASE_LETTERS = re.sub(rb"[^a-z\n]", b" ", bytes(range(256)).lower())
 
 
-class PhraseBook(Generic[T]):
+class PhraseIndex(Generic[T]):
     def __init__(self, entries: Iterable[tuple[str, T]]) -> None:
         self._by_word: dict[bytes, list[tuple[int, frozenset[bytes], list[str], T]]] = {}
         for order, (phrase, value) in enumerate(entries):
@@ -35,7 +35,7 @@ class PhraseBook(Generic[T]):
             if (start := _locate(parts, text)) >= 0:
                 yield value, start
 
-    def cues(self, words: Collection[bytes]) -> frozenset[bytes]:
+    def keys_in(self, words: Collection[bytes]) -> frozenset[bytes]:
         """The index words of the phrases that these words could spell. Other words may be stuck to a neighbour."""
         keys = self._keys.intersection(words)
         holds = b" ".join(words).__contains__

@@ -18,7 +18,7 @@ _SOUNDS_BAD = re.compile(r"(?i)\b(?:error|fatal|failed|aborting)\b(?![ _]?(?:rat
 _MOST_QUOTES = 4
 
 
-def decide(scan: Scan) -> Verdict:
+def build_verdict(scan: Scan) -> Verdict:
     if scan.own.verdict:
         return scan.own.verdict
     if scan.own.ended("completed"):
@@ -36,7 +36,7 @@ def decide(scan: Scan) -> Verdict:
     last = scan.last_record
     is_known = scan.last_finding_at == scan.position or was_survived(last, len(last), Weight.EXCEPTION)
     ends_badly = _SOUNDS_BAD.search(last) and not is_known
-    if scan.finished_at is None and (scan.cut_off_in_traceback or ends_badly):
+    if scan.finished_at is None and (scan.ends_in_traceback or ends_badly):
         summary = "The logs end in an error whose cause they do not give."
         return Verdict("unknown", summary, evidence=[shorten(last, 400)], advice=CAUSES["unknown"].advice)
     unfinished = " The logs do not show the job's end, so a silent hang is not ruled out."
@@ -50,7 +50,7 @@ def _verdict(scan: Scan, best: Finding) -> Verdict:
     ranks, nodes = find_culprits(scan, cause.name, alike)
     quotes = scan.collectives.quotes.values() if is_mismatch else (_quote(scan, finding) for finding in alike)
     evidence = list(dict.fromkeys(islice(quotes, _MOST_QUOTES)))
-    if not CAUSES[best.cause].echo and (others := set(victims(scan)) - set(ranks)):
+    if not CAUSES[best.cause].secondary and (others := set(victims(scan)) - set(ranks)):
         evidence.append(f"The errors of {name_ranks(others)} are echoes of this.")
     who = " on ".join(filter(None, [name_ranks(ranks) if ranks else "", name_some(nodes)]))
     summary = ": ".join(filter(None, [who, _what_happened(scan, cause.name, best)]))
@@ -88,10 +88,10 @@ def _quote(scan: Scan, finding: Finding) -> str:
 
 
 def _healthy(scan: Scan, summary: str) -> Verdict:
-    told = [f"Warning: [{warning.cause}] {warning.summary}" for warning in scan.own.warnings.values()]
+    reported = [f"Warning: [{warning.cause}] {warning.summary}" for warning in scan.own.warnings.values()]
     if restarted := scan.own.restarted:
-        told.append(f"Restarted after: [{restarted.cause}] {restarted.summary}")
+        reported.append(f"Restarted after: [{restarted.cause}] {restarted.summary}")
     survived = [finding for finding in scan.findings if finding.survived and finding.weight >= Weight.ENDING]
     return Verdict(
-        "none", summary, evidence=told or [f"Survived: {_quote(scan, one)}" for one in survived[:_MOST_QUOTES]]
+        "none", summary, evidence=reported or [f"Survived: {_quote(scan, one)}" for one in survived[:_MOST_QUOTES]]
     )
