@@ -11,22 +11,24 @@ from orchestrator.diagnosis.signatures import SIGNATURES, Weight
 
 @dataclass(frozen=True)
 class Cause:
+    """One way in which a job fails or wastes time. Its name is public, and starts every verdict."""
+
     name: str
     meaning: str
     advice: str
     restart: Literal["yes", "no", "with-progress"] = "no"  # progress means that the attempt wrote a new checkpoint
-    secondary: bool = False  # a victim's symptom, not a first cause
+    secondary: bool = False  # the error of a victim, which another process's failure has caused
     special_advice: tuple[tuple[tuple[str, ...], str], ...] = ()  # for an error that has one of these texts
 
     @property
     def signatures(self) -> list[tuple[str, Weight]]:
-        """Heaviest first."""
+        """The phrases that point to it in a log, heaviest first."""
         tables = ((table.get(self.name, ""), weight) for weight, table in SIGNATURES.items())
         return [(phrase, weight) for text, weight in tables for phrase in split_phrases(text)]
 
 
 def recognise(lines: Sequence[str]) -> tuple[str, str] | None:
-    """The best cause and the deciding line in one process's last lines, or in one exception's text."""
+    """Return the best cause and the deciding line in one process's last lines, or in one exception's text."""
     matched = ((match_line(line), line) for text in lines for line in text.splitlines())
     found = [(match, line) for match, line in matched if match and match.weight > Weight.FAILED]
     if not found:
@@ -36,6 +38,7 @@ def recognise(lines: Sequence[str]) -> tuple[str, str] | None:
 
 
 def advice_for(name: str, error: str) -> str:
+    """Return a cause's advice, or its special advice if the error's text calls for that."""
     cause = CAUSES[name]
     return next((advice for texts, advice in cause.special_advice if any(map(error.__contains__, texts))), cause.advice)
 
@@ -158,7 +161,7 @@ _TABLE = (
     Cause(
         "rendezvous-timeout",
         "The ranks did not all meet at start-up.",
-        "Read the log of the node that stayed away. Check that all nodes agree on the master's address, the port and "
+        "Read the log of the node that did not join. Check that all nodes agree on the master's address, the port and "
         "the node count, and that the security group allows all traffic between its members.",
         restart="yes",
         secondary=True,
@@ -326,7 +329,7 @@ _TABLE = (
     ),
     Cause(
         "checkpoint-damaged",
-        "Checkpoints exist, but none is whole.",
+        "Checkpoints exist, but none is complete.",
         "Restore or remove the damaged files, or start under a new name to train from nothing. Save under a temporary"
         " name and then rename.",
     ),
@@ -349,7 +352,7 @@ _TABLE = (
     ),
     Cause(
         "model-incomplete",
-        "The model lacks files, or has some that are cut short or from a failed attempt.",
+        "The model lacks files, or has some that are truncated or from a failed attempt.",
         "For a sharded save, set `model_from: all`. The files were kept in each node's output.",
     ),
     Cause(
@@ -389,7 +392,7 @@ _TABLE = (
     Cause(
         "unknown",
         "The job failed or stopped short, and the logs do not say why.",
-        "Collect every node's whole log, not only the launcher's summary. Run again with NCCL_DEBUG=INFO, "
+        "Collect every node's complete log, not only the launcher's summary. Run again with NCCL_DEBUG=INFO, "
         "TORCH_DISTRIBUTED_DEBUG=DETAIL and PYTHONFAULTHANDLER=1, and look in dmesg for Xid and OOM lines.",
         restart="yes",
     ),

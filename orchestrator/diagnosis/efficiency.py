@@ -13,23 +13,24 @@ from orchestrator.diagnosis.evidence import RankState, blame, blame_nodes, who
 _WINDOW_POLLS = 40
 _WINDOW_STEPS = 3
 _WINDOWS_IN_A_ROW = 3
-_LEAST_GAP = 0.3
+_LEAST_GAP = 0.3  # between the share of time that the others wait, and the straggler's
 
 _IDLE_GPU = 0.1
 _LEAST_GPU_SECONDS = 120.0
 
 
 class StragglerDetector:
-    """A straggler rarely waits for a collective, while the others often do."""
+    """Finds a straggler: a rank that rarely waits for a collective, while the others often do."""
 
     def __init__(self) -> None:
-        self._start: dict[int, tuple[int, int]] = {}
+        self._start: dict[int, tuple[int, int]] = {}  # each rank's `looks` and `waits` when the window began
         self._completed = 0
         self._steps = 0
         self._suspect: int | None = None
         self._gaps: list[float] = []
 
     def check(self, ranks: Sequence[RankState]) -> Verdict | None:
+        """Take a snapshot, and return a warning once one rank has been the slowest for several windows in a row."""
         if len(ranks) < 2 or not all(state.completed and not state.finished for state in ranks):
             return None
         if self._start.keys() != {state.rank for state in ranks}:  # a script's own launcher can change the ranks
@@ -59,7 +60,7 @@ class StragglerDetector:
 
 
 def idle_gpus(node: str, readings: Sequence[tuple[float, float]]) -> Verdict | None:
-    """Takes the seconds and the GPU use, from 0 to 1, of each period of training."""
+    """Warn if the GPUs were mostly idle, given the seconds and the GPU use, from 0 to 1, of each period of training."""
     total = sum(seconds for seconds, _ in readings)
     idle = sum(seconds for seconds, use in readings if use < _IDLE_GPU)
     if total < _LEAST_GPU_SECONDS or idle <= total / 2:
@@ -69,6 +70,7 @@ def idle_gpus(node: str, readings: Sequence[tuple[float, float]]) -> Verdict | N
 
 
 def no_process_group(ranks: Sequence[RankState]) -> Verdict | None:
+    """Warn of ranks that never formed a group of all ranks."""
     alone = [state for state in ranks if state.group_size is not None and state.group_size < len(ranks)]
     if len(ranks) < 2 or not alone:
         return None

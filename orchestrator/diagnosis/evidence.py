@@ -1,4 +1,15 @@
-"""What an agent knows about a rank. It travels to the leader as JSON."""
+"""What an agent knows about a rank, and helpers that word a verdict on ranks.
+
+`node/rank/monitor.py` fills in a RankState from the probe's messages and from /proc, and it travels to the leader as
+JSON. Its properties answer the questions that `stalls.py` asks:
+
+    gone      Has it exited, or crashed for good?
+    done      Has its main code ended, so that it will call no more collectives?
+    waiting   Is it in a call of torch.distributed, or does it have an operation outstanding?
+    working   Has it lately used the CPU, a disk, the network or a GPU, or printed anything?
+
+They overlap: a rank with a receive posted can be both waiting and working, and an idle one is neither.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,18 +24,22 @@ WORKING_WITHIN = 2.0  # seconds since a rank last did something, below which it 
 
 @dataclass(frozen=True)
 class Position:
-    """Where a rank stands in one process group, or in its transfers with one peer, by torch's record."""
+    """Where a rank stands in one process group, or in its transfers with one peer, by the Flight Recorder.
 
-    group: str
+    A transfer is a send or a receive. A group numbers its collectives in sequence, so the positions of two ranks with
+    the same `key` show which of them is behind.
+    """
+
+    group: str  # torch's name for it
     members: list[list[int]]  # as (start, stop, step) ranges
     entered: int  # the sequence number of its last operation
     latest: bool = False  # whether this is the group that it used last
     pending: int | None = None  # the number of its oldest operation that is enqueued and not completed
-    operation: str = ""  # that one
-    shape: str = ""  # its tensors, where all ranks must pass the same
-    backend: str = ""  # a group that has two counts the collectives of each apart
-    line: str = ""  # the user's own, which called it
-    block: int = 0  # the same for operations that were issued as one batch
+    operation: str = ""  # the name of the pending operation, which `shape`, `line`, `block` and `started` describe
+    shape: str = ""  # as in `8 x Float`, where all ranks must pass the same
+    backend: str = ""  # a group with two backends numbers the collectives of each separately
+    line: str = ""  # the user's own file and line that called it
+    block: int = 0  # an id that the operations of one batch share
     started: bool = False  # whether the GPU has got to it; known only under TORCH_NCCL_ENABLE_TIMING=1
     sender: int | None = None  # set for sends and receives, whose members are the two ends
     recent: list[str] = field(default_factory=list)  # on Gloo, its last few calls, as in `all_reduce of 8 x Float`
@@ -32,6 +47,7 @@ class Position:
 
     @property
     def key(self) -> str:
+        """An id of the group, or of the pair of ranks, that is the same on all its members."""
         # Groups that were split from one parent can share a name.
         ends = self.members[0][0] if self.members else ""
         return f"{self.backend}:{self.group}@{ends if self.sender is None else (self.sender, self.members)}"
@@ -42,12 +58,12 @@ class Position:
 
 @dataclass
 class RankState:
-    """One rank at one moment."""
+    """A snapshot of one rank."""
 
     rank: int
     node: str
     # How it was started
-    launcher: str = ""  # the script's own, if it has one and the job does not say so
+    launcher: str = ""  # the name of a launcher that the script starts, although the job file does not say so
     unwatched: str = ""  # why its hangs may go unseen
     # How it ended
     finished: bool = False  # its main code is done, although the process may still crash
@@ -59,24 +75,25 @@ class RankState:
     group_size: int | None = None  # of its default group: 0 if it has made none, None if that cannot be told
     groups: int = 0  # how many it belongs to
     backend: str = ""
-    recorded: bool = False  # whether this torch records its collectives
+    recorded: bool = False  # whether the Flight Recorder has its collectives
     completed: int = 0  # grows with every collective that completes
-    pending: bool = False
-    looks: int = 0  # how often the probe has looked, and how often it found a collective pending
-    waits: int = 0
-    # Only on a stall
-    still_for: float = 0.0  # seconds since a collective of its was enqueued or completed
+    pending: bool = False  # whether a collective is enqueued and not completed, by the Flight Recorder's counters
+    looks: int = 0  # how often the probe has polled those counters
+    waits: int = 0  # how many of the polls found a collective pending
+    # Read only once its collectives stand still
+    still_for: float = 0.0  # seconds since one of its collectives was enqueued or completed
     idle_for: float | None = None  # seconds without CPU, disk, network, GPU work or output; None if not known
     call: str = ""  # the torch.distributed call that its main thread is in
     blocked: bool = True  # false while its main thread runs Python, sleeps or waits for a lock
     line: str = ""  # the user's own file and line
     detail: str = ""  # such as where its DataLoader worker is
     stack: list[str] = field(default_factory=list)  # innermost first
-    positions: list[Position] | None = None  # pending ones in the order that they were called
-    whole_record: bool = True  # false once the record has lost its first entries
+    positions: list[Position] | None = None  # None until the Flight Recorder's entries have been read
+    whole_record: bool = True  # false once the Flight Recorder's ring buffer has dropped its first entries
 
     @property
     def gone(self) -> bool:
+        """Whether it has exited, or has crashed with no script above it that could start it again."""
         return self.exit_code is not None or (bool(self.cause) and not self.left)
 
     @property
@@ -86,7 +103,7 @@ class RankState:
 
     @property
     def working(self) -> bool:
-        """A missing reading is never evidence of idleness."""
+        """Whether it was active just now. A missing reading counts as work, never as idleness."""
         return not self.gone and (self.idle_for is None or self.idle_for < WORKING_WITHIN)
 
     @property
@@ -94,7 +111,7 @@ class RankState:
         """Whether it is in a call of torch.distributed, or has an operation outstanding."""
         if self.gone or self.left:
             return False
-        # The counters can lag or be mixed up, so the record itself is trusted where it was read.
+        # The counters can lag or be mixed up, so the entries are trusted where they were read.
         pending = self.pending if self.positions is None else bool(self.stuck_in())
         return pending or bool(self.call)
 
@@ -106,10 +123,11 @@ class RankState:
         return self.positions is None or any(position.backend == "nccl" for position in self.stuck_in())
 
     def stuck_in(self) -> list[Position]:
+        """Return the positions that have a pending operation, in the order that those were called."""
         return [position for position in self.positions or () if position.pending is not None]
 
     def has_entered(self, other: Position) -> bool | None:
-        """Whether it has called the operation that is pending in another rank's position. None if that is unknown."""
+        """Whether it has called the operation that is pending in another rank's position, or None if unknown."""
         if self.positions is None:
             return None
         own = next((position for position in self.positions if position.key == other.key), None)
@@ -118,6 +136,7 @@ class RankState:
         return (own.entered if own else 0) >= (other.pending or 0)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields that differ from their defaults, for JSON."""
         values = {name: value for name, value in vars(self).items() if value != getattr(_BLANK, name)}
         if self.positions:
             values["positions"] = [vars(position) for position in self.positions]
@@ -135,17 +154,18 @@ _BLANK = RankState(-1, "")
 
 
 def who(ranks: Sequence[RankState]) -> str:
-    """`rank 3 on algo-2`."""
+    """Name ranks with their nodes, as in `rank 3 on algo-2`."""
     return f"{name_ranks(state.rank for state in ranks)} on {name_some(state.node for state in ranks)}"
 
 
 def at(state: RankState, position: Position | None = None) -> str:
-    """` at train.py:80`: where it called that operation, or else where it is."""
+    """Return ` at train.py:80`: where the rank called that position's operation, or else where it is."""
     line = (position and position.line) or state.line
     return f" at {line}" if line else ""
 
 
 def blame(cause: str, culprits: Sequence[RankState], summary: str, evidence: Iterable[str] = ()) -> Verdict:
+    """Make a verdict against these ranks and their nodes, with the cause's advice."""
     ranks = sorted(state.rank for state in culprits)
     nodes = sorted({state.node for state in culprits}, key=natural_key)
     return Verdict(cause, summary, ranks, nodes, list(evidence), advice_for(cause, summary))
@@ -154,5 +174,6 @@ def blame(cause: str, culprits: Sequence[RankState], summary: str, evidence: Ite
 def blame_nodes(
     cause: str, nodes: Iterable[str], summary: str, evidence: Iterable[str] = (), advice: str = ""
 ) -> Verdict:
+    """Make a verdict against nodes and no rank, by default with the cause's advice."""
     advice = advice or advice_for(cause, summary)
     return Verdict(cause, summary, [], sorted(nodes, key=natural_key), list(evidence), advice)

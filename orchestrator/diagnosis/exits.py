@@ -1,4 +1,4 @@
-"""Verdicts on processes that ended: which error came first, and which are only its echoes."""
+"""Verdicts on processes that ended: which error came first, and which are secondary errors that it caused."""
 
 import signal
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from orchestrator.diagnosis.evidence import RankState, at, blame, blame_nodes, w
 from orchestrator.diagnosis.tracebacks import final_output, last_error, last_stack, users_line
 
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
-_ONLY_RAISED = ("missing-module", "bad-arguments", "access-denied")
+_ONLY_RAISED = ("missing-module", "bad-arguments", "access-denied")  # causes that never abort a process
 
 
 def how_it_ended(exit_code: int) -> str:
@@ -21,16 +21,19 @@ def how_it_ended(exit_code: int) -> str:
 
 
 def explain_exception(error: str, traceback: Sequence[str]) -> tuple[str, str]:
-    """The cause, and what to say of the rank, for an exception that ended its main code."""
+    """Return the cause, and what to say of the rank, for an exception that ended its main code."""
     cause = (recognise(traceback) or ("user-exception", ""))[0]
-    # A connection that the script made for itself is its own matter, and no echo of another rank.
+    # A connection that the script made for itself is its own matter, and says nothing of another rank.
     if CAUSES[cause].secondary and not any("torch" in line or "gloo" in line for line in traceback):
         cause = "user-exception"
     return cause, f"raised {shorten(error, 400)}"
 
 
 def explain_exit(exit_code: int, tail: Sequence[str], out_of_memory: bool | None) -> tuple[str, str]:
-    """The same for a rank that ended without one. `out_of_memory` is whether the kernel has killed for it."""
+    """Return the cause, and what to say of the rank, for an exit without an exception.
+
+    `tail` has its last lines. `out_of_memory` is whether the kernel has killed for memory, or None if that is unknown.
+    """
     ended = how_it_ended(exit_code)
     if exit_code == -signal.SIGKILL:
         if out_of_memory is False:
@@ -43,12 +46,13 @@ def explain_exit(exit_code: int, tail: Sequence[str], out_of_memory: bool | None
 
 
 def first_error(crashed: Sequence[RankState]) -> Verdict | None:
-    """Of ranks in the order that they crashed, the first that is not a victim, with those that did the same."""
+    """Blame the first crash that is not a secondary error, given the ranks in the order that they crashed."""
     real = [state for state in crashed if not CAUSES[state.cause].secondary]
     return crash_verdict(real, crashed) if real else None
 
 
 def crash_verdict(candidates: Sequence[RankState], crashed: Sequence[RankState]) -> Verdict:
+    """Blame the first of the candidates, with those that failed for the same cause at the same line."""
     first = candidates[0]
     alike = [state for state in candidates if (state.cause, state.line) == (first.cause, first.line)]
     verb, colon, rest = first.error.partition(": ")
@@ -59,7 +63,7 @@ def crash_verdict(candidates: Sequence[RankState], crashed: Sequence[RankState])
 
 
 def torch_timed_out(victims: Sequence[RankState], ranks: Sequence[RankState]) -> Verdict:
-    """Those who report torch's timeout only waited, so the culprits are among the others."""
+    """Explain torch's own timeout. The ranks that report it only waited, so the culprits are among the others."""
     others = [state for state in ranks if not state.cause and not state.waiting]
     culprits = [state for state in others if not state.working and not state.done] or others
     waited = f"{name_ranks(state.rank for state in victims)} waited{at(victims[0])} until torch's own timeout"
@@ -71,7 +75,7 @@ def torch_timed_out(victims: Sequence[RankState], ranks: Sequence[RankState]) ->
 
 
 def left_early(victims: Sequence[RankState], finished: Sequence[RankState]) -> Verdict | None:
-    """Gloo fails a collective as soon as a member has left, so its victims point to ranks that had finished."""
+    """Blame ranks that had finished for the victims' errors, as Gloo fails a collective once a member has left."""
     victim = victims[0]
     if group := next((position for position in victim.positions or () if position.latest), None):
         members = group.member_ranks()
@@ -84,6 +88,7 @@ def left_early(victims: Sequence[RankState], finished: Sequence[RankState]) -> V
 
 
 def teardown_crash(ranks: Sequence[RankState]) -> Verdict | None:
+    """Warn of ranks that exited with an error after the script had finished."""
     crashed = [state for state in ranks if state.finished and state.exit_code]
     if not crashed:
         return None
@@ -92,6 +97,7 @@ def teardown_crash(ranks: Sequence[RankState]) -> Verdict | None:
 
 
 def step_failure(step: str, node: str, exit_code: int, tail: Sequence[str], folder: str) -> Verdict:
+    """Explain a failed requirements, prepare or finalize step by its last lines."""
     ending = final_output(tail)
     cause, error = recognise(ending) or ("step-failed", last_error(ending))
     line = users_line(last_stack(ending), folder)
@@ -102,7 +108,10 @@ def step_failure(step: str, node: str, exit_code: int, tail: Sequence[str], fold
 
 
 def _explain_crash(number: int, tail: Sequence[str]) -> tuple[str, str]:
-    """Only an abort or a bus error has a reason that was printed. Other lines are from what the script got over."""
+    """Return the cause and the deciding line for a crash by a signal.
+
+    Only an abort or a bus error has a printed reason. Any other error in the output is one that the script survived.
+    """
     if number == signal.SIGABRT and (found := _libfabric_reason(tail)):
         return found
     before_dump = [line for line in tail if not line.startswith('  File "')]
@@ -114,7 +123,7 @@ def _explain_crash(number: int, tail: Sequence[str]) -> tuple[str, str]:
 
 
 def _libfabric_reason(tail: Sequence[str]) -> tuple[str, str] | None:
-    """It comes many lines before the stack, and no script gets over it."""
+    """Find libfabric's reason to abort anywhere: it comes many lines before the stack, and no script survives it."""
     return next((found for line in tail if (found := recognise([line])) and found[0] == "efa-fork"), None)
 
 

@@ -1,6 +1,17 @@
-"""The watch over one attempt: from successive looks at all ranks to notices, warnings and an end.
+"""Follows one attempt over time, and decides when to report a stall and when to end the attempt.
 
-It holds what it saw before, but has no I/O and no clock.
+Start at `HangDetector._judge`, which picks the case that applies. For a stall, what happens depends on its strength
+(see `stalls.Strength`):
+
+    Strength                Notice after                      Ends the attempt after
+    proof                   none                              PROOF_HOLDS_FOR
+    suspicion               REPORT_SUSPICION_AFTER            `hang_timeout`, at least 10 s; never if that is off
+    suspicion, may_be_work  REPORT_WORK_AFTER as work, then   the same, but at least END_POSSIBLE_WORK_AFTER
+                            SUSPECT_POSSIBLE_WORK_AFTER
+    work                    REPORT_WORK_AFTER, once           never
+    idle                    REPORT_IDLE_AFTER                 never
+
+A stall with `why_not_ended` is only ever reported. The detector remembers what it saw, but has no I/O and no clock.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,13 +26,14 @@ from orchestrator.diagnosis.evidence import RankState, blame, blame_nodes, who
 from orchestrator.diagnosis.launchers import launch_warnings, with_launcher_conflict
 from orchestrator.diagnosis.silence import MAX_HEARTBEAT_TIMEOUT, Contact, heartbeat_timeout
 from orchestrator.diagnosis.size_mismatch import blame_size_mismatch
-from orchestrator.diagnosis.stalls import Stall, find_stall
+from orchestrator.diagnosis.stalls import Stall, Strength, find_stall
 
-GATHER_CRASHES_FOR = 0.1  # for ranks that fail alike to be named together
-FIRST_ERROR_TIMEOUT = 6.0  # for the first error to arrive after its echoes
-_LAST_POSITIONS_TIMEOUT = 4.0  # for the others to fail too, and tell what they had called
+# All in seconds.
+GATHER_CRASHES_FOR = 0.1  # so that ranks which fail alike are named together
+FIRST_ERROR_TIMEOUT = 6.0  # for the first error to arrive after the secondary errors that it caused
+_LAST_POSITIONS_TIMEOUT = 4.0  # after a size mismatch, for the others to fail too and report what they had called
 PROOF_HOLDS_FOR = 2.0  # over two samples, which come a second apart
-INSPECT_AFTER = 4.0
+INSPECT_AFTER = 4.0  # so that positions and stacks have been read before a suspicion is reported
 REPORT_SUSPICION_AFTER = 7.0
 REPORT_WORK_AFTER = 12.0
 REPORT_IDLE_AFTER = 20.0
@@ -33,42 +45,48 @@ EXPECT_A_GROUP_AFTER = 600.0
 
 @dataclass
 class WatchResult:
-    """What to do and to say after one look."""
+    """What the leader is to do and to report after one check. With neither `done` nor `verdict`, training goes on."""
 
-    done: bool = False
-    verdict: Verdict | None = None
-    stall: Stall | None = None  # behind a verdict on a stall
-    notice: Stall | None = None
-    cleared: bool = False
+    done: bool = False  # the attempt has succeeded
+    verdict: Verdict | None = None  # the attempt has failed, for this reason
+    stall: Stall | None = None  # what led to the verdict, if it was a stall
+    notice: Stall | None = None  # to report, while the attempt goes on
+    cleared: bool = False  # the stall of the last notice is over
     warnings: list[Verdict] = field(default_factory=list)
-    inspect: bool = False  # whether agents should read their ranks' full records and stacks
-    check_again_in: float = 1.0
+    inspect: bool = False  # whether agents should read their ranks' Flight Recorder entries and all stacks
+    check_again_in: float = 1.0  # seconds, at the latest
 
 
 class HangDetector:
-    """Judges one attempt, a look at a time."""
+    """Decides whether an attempt is running, done, crashed or hung. The leader makes one for each attempt."""
 
     def __init__(
         self, world_size: int, hang_timeout: float | None, lost: Callable[[list[str]], Verdict], now: float
     ) -> None:
-        """`world_size` counts what our own torchrun starts. A script's launcher may make more ranks of each."""
+        """Start watching an attempt that begins at `now`.
+
+        `world_size` counts what our own torchrun starts; a script's launcher may make more ranks of each.
+        `hang_timeout` is None if it is off, and `lost` gives the verdict on nodes that have gone quiet.
+        """
         self._world_size = world_size
         self._hang_timeout = hang_timeout
         self._lost = lost
-        self._began = self._suspect_from = now
-        self._exited = 0
+        self._began = now
+        self._suspect_from = now  # a suspicion's seconds count from here at the earliest
+        self._exited = 0  # the number of ranks that are gone
         self._all_finished_at = float("inf")
-        self._crashed_at: dict[tuple[str, int], float] = {}
-        self._finished_first: set[int] = set()
-        self._proof: tuple[Verdict, float] | None = None
-        self._stall: Stall | None = None
-        self._noticed: set[tuple[str, str, tuple[int, ...], bool]] = set()
-        self._notice_is_open = False
+        self._crashed_at: dict[tuple[str, int], float] = {}  # by node and rank
+        self._finished_first: set[int] = set()  # the ranks that were done before any crashed
+        self._proof: tuple[Verdict, float] | None = None  # with when it was first seen
+        self._stall: Stall | None = None  # the latest, to explain torch's own timeout should that fire
+        self._noticed: set[tuple[Strength, str, tuple[int, ...], bool]] = set()  # the notices not to repeat
+        self._notice_is_open = False  # whether one has been given, and not yet cleared
         self._report_idle_after = REPORT_IDLE_AFTER
-        self._warned: set[str] = set()
+        self._warned: set[str] = set()  # causes
         self._stragglers = StragglerDetector()
 
     def check(self, ranks: Sequence[RankState], contacts: Mapping[str, Contact], now: float) -> WatchResult:
+        """Judge the latest state of every rank and of the contact with every node. Each warning is given only once."""
         result = self._judge(ranks, contacts, now)
         if result.verdict:
             result.verdict = with_launcher_conflict(result.verdict, ranks)
@@ -80,6 +98,7 @@ class HangDetector:
         return result
 
     def _judge(self, ranks: Sequence[RankState], contacts: Mapping[str, Contact], now: float) -> WatchResult:
+        """Take the first case that applies: a crash, a quiet node, ranks yet to start, teardown, or else a stall."""
         quiet = {host: contact for host, contact in contacts.items() if contact.quiet}
         if crashed := self._note_crashes(ranks, now):
             return self._judge_crashes(crashed, ranks, quiet, now)
@@ -103,7 +122,10 @@ class HangDetector:
         return result
 
     def _note_crashes(self, ranks: Sequence[RankState], now: float) -> list[RankState]:
-        """In the order seen. A rank whose script goes on counts only once another has crashed for good."""
+        """Return the crashed ranks in the order seen.
+
+        A rank whose script goes on counts only once another has crashed for good.
+        """
         crashed = [state for state in ranks if state.cause]
         if not crashed:
             self._finished_first = {state.rank for state in ranks if state.done}
@@ -115,10 +137,12 @@ class HangDetector:
     def _judge_crashes(
         self, crashed: list[RankState], ranks: Sequence[RankState], quiet: Mapping[str, Contact], now: float
     ) -> WatchResult:
+        """Find the first cause. If all errors so far are secondary, it is a lost node, an early exit or a stall."""
         waited = now - self._crashed_at[crashed[0].node, crashed[0].rank]
         if waited < GATHER_CRASHES_FOR:
             return WatchResult(check_again_in=GATHER_CRASHES_FOR)
         if verdict := exits.first_error(crashed):
+            # Gloo aborts the rank that gets a longer message than it expects, which need not be the culprit.
             if verdict.cause == "collective-mismatch" and "preamble.length" in " ".join(verdict.evidence):
                 if waited < _LAST_POSITIONS_TIMEOUT and not all(state.cause or state.done for state in ranks):
                     return WatchResult(check_again_in=0.2)
@@ -147,6 +171,7 @@ class HangDetector:
         return WatchResult(verdict=exits.crash_verdict(crashed, crashed))
 
     def _judge_silence(self, reachable: Sequence[RankState], quiet: Mapping[str, Contact]) -> WatchResult:
+        """Report the quiet nodes, and end the attempt once one counts as lost."""
         ranks_work = any(state.working for state in reachable)
         seconds = max(contact.silent_for for contact in quiet.values())
         lost = [host for host, contact in quiet.items() if contact.is_lost(self._hang_timeout, ranks_work)]
@@ -157,6 +182,7 @@ class HangDetector:
         return self._notify(Stall("suspicion", self._lost(list(quiet)), seconds))
 
     def _judge_start(self, nodes: Collection[str], now: float) -> WatchResult:
+        """Report nodes that are slow to start their ranks, and end the attempt one timeout later."""
         seconds = now - self._began
         if seconds < EXPECT_RANKS_AFTER:
             return WatchResult()
@@ -167,6 +193,7 @@ class HangDetector:
         return WatchResult(verdict=stall.verdict, stall=stall)
 
     def _judge_teardown(self, ranks: Sequence[RankState], now: float) -> WatchResult:
+        """Wait for ranks that have all finished to exit. One that hangs then is a warning, not a failure."""
         lingering = [state for state in ranks if not state.gone]
         if not lingering:
             return WatchResult(done=True)
@@ -179,6 +206,7 @@ class HangDetector:
         return self._notify(_as_reported(Stall("work", blame("rank-stalled", lingering, summary), seconds)))
 
     def _judge_stall(self, ranks: Sequence[RankState], now: float) -> WatchResult:
+        """Act on what `find_stall` sees, as the table at the top of this file says."""
         if (exited := sum(state.gone for state in ranks)) != self._exited:
             self._suspect_from, self._exited = now, exited
         stall = find_stall(ranks)
@@ -207,7 +235,7 @@ class HangDetector:
         return result
 
     def _judge_idleness(self, stall: Stall) -> WatchResult:
-        """A script may well sleep, so this is never ended, and reported again only when it lasts twice as long."""
+        """Report idleness, and again when it lasts twice as long. It ends nothing, as a script may well sleep."""
         result = WatchResult(inspect=stall.seconds >= self._report_idle_after - INSPECT_AFTER)
         if stall.seconds >= self._report_idle_after:
             self._report_idle_after, self._notice_is_open = 2 * stall.seconds, True
@@ -217,6 +245,7 @@ class HangDetector:
         return result
 
     def _is_conclusive(self, stall: Stall, now: float) -> bool:
+        """Whether the stall ends the attempt: the same proof has held, or a suspicion has outlasted its timeout."""
         if stall.strength != "proof":
             self._proof = None
         elif not self._proof or (self._proof[0].cause, self._proof[0].ranks) != (
@@ -231,7 +260,7 @@ class HangDetector:
         return timed and stall.seconds >= max(heartbeat_timeout(self._hang_timeout), least)
 
     def _notify(self, stall: Stall) -> WatchResult:
-        """Honest work is reported once per attempt; a suspicion each time that it arises."""
+        """Give a notice if one is due: of work once per attempt, and of a suspicion each time that it arises."""
         if stall.strength == "proof":
             return WatchResult()
         if stall.seconds < (REPORT_WORK_AFTER if stall.strength == "work" else REPORT_SUSPICION_AFTER):
@@ -247,7 +276,7 @@ class HangDetector:
 
 
 def _as_reported(stall: Stall) -> Stall:
-    """With the advice that fits a job which is still running."""
+    """Give a stall the advice that fits a job which is still running. Possible work is at first reported as work."""
     if stall.strength == "work" and stall.may_end:
         return replace(stall, verdict=replace(stall.verdict, advice=_ONLY_SLOW))
     if not stall.may_end:

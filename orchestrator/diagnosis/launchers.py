@@ -13,6 +13,7 @@ _CLASHES = ("port-in-use", "duplicate-gpu")
 
 
 def launch_warnings(ranks: Sequence[RankState], procs_per_node: int) -> Iterator[Verdict]:
+    """Warn of a launcher that runs once per rank, of ranks in separate groups, and of ranks that are not watched."""
     launching = [state for state in ranks if state.launcher]
     if launching and procs_per_node > 1:
         summary = f"the script runs once per rank, so it starts {launching[0].launcher} {procs_per_node} times a node"
@@ -28,13 +29,14 @@ def launch_warnings(ranks: Sequence[RankState], procs_per_node: int) -> Iterator
 
 
 def overlooked_failure(state: RankState) -> Verdict:
+    """Warn of a rank that failed below a script which exited with 0."""
     summary = f"{who([state])} {state.error}{at(state)}, but the script that started it exited with 0"
     advice = "Check the model. Put `set -eo pipefail` in the script, so that a rank's failure fails the attempt."
     return replace(blame(state.cause, [state], summary), advice=advice)
 
 
 def with_launcher_conflict(verdict: Verdict, ranks: Sequence[RankState]) -> Verdict:
-    """A port or a GPU that is taken twice is no accident where the script starts a second launcher."""
+    """Put a port or a GPU that is taken twice down to the script's own launcher, if it starts one."""
     launcher = next((state.launcher for state in ranks if state.launcher), "")
     if not launcher or verdict.cause not in _CLASHES:
         return verdict

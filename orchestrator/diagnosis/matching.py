@@ -1,4 +1,4 @@
-"""One line against the signatures."""
+"""Matches one line of output against the signatures."""
 
 import re
 from collections.abc import Iterator
@@ -17,12 +17,15 @@ _LOG_LEVEL = re.compile(
 
 
 class Match(NamedTuple):
+    """The cause that a line points to, and how strongly."""
+
     cause: str
     weight: Weight
     start: int  # about where in the line
 
 
 def match_line(line: str, *, ends_traceback: bool = False) -> Match | None:
+    """Return the heaviest signature in a line. An error that the job survived is only a hint."""
     hint = None
     for (cause, weight), start in islice(_signatures().find(line), _MOST_PHRASES):
         if ends_traceback or not was_survived(line, start, weight):  # a logger may put INFO before any line
@@ -47,6 +50,7 @@ def mentions_recovery(line: str) -> bool:
 
 
 def all_signatures() -> Iterator[tuple[str, tuple[str, Weight]]]:
+    """Yield each phrase with its cause and weight, heaviest first."""
     for weight, table in SIGNATURES.items():
         for cause, text in table.items():
             for phrase in split_phrases(text):

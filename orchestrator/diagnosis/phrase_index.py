@@ -1,8 +1,7 @@
-"""Finding known phrases in a line, in time proportional to its length.
+"""Finds known phrases in a line, in time proportional to its length.
 
-A phrase is lower-case text in which ` * ` stands for any gap. Its parts are found one after another with `str.find`,
-so nothing backtracks. Phrases are indexed by their longest word, and a line is tried only against those whose word
-it holds.
+A phrase is lower-case text in which ` * ` stands for any gap. Its parts are found one after another with `str.find`, so
+nothing backtracks.
 """
 
 import re
@@ -17,6 +16,8 @@ LOWER_CASE_LETTERS = re.sub(rb"[^a-z\n]", b" ", bytes(range(256)).lower())
 
 
 class PhraseIndex(Generic[T]):
+    """Phrases with values, keyed by their longest word. A line is tried only against those whose key it holds."""
+
     def __init__(self, entries: Iterable[tuple[str, T]]) -> None:
         self._by_word: dict[bytes, list[tuple[int, frozenset[bytes], list[str], T]]] = {}
         for order, (phrase, value) in enumerate(entries):
@@ -26,7 +27,7 @@ class PhraseIndex(Generic[T]):
         self._keys = frozenset(self._by_word)
 
     def find(self, line: str) -> Iterator[tuple[T, int]]:
-        """The value of each phrase in the line and about where it starts, in the order of the entries."""
+        """Yield the value of each phrase in the line and about where it starts, in the order of the entries."""
         keys = self._keys.intersection(words_of(line.encode(errors="replace")))
         if not keys:
             return
@@ -36,7 +37,7 @@ class PhraseIndex(Generic[T]):
                 yield value, start
 
     def keys_in(self, words: Collection[bytes]) -> frozenset[bytes]:
-        """The index words of the phrases that these words could spell. Other words may be stuck to a neighbour."""
+        """Return the keys of the phrases that these words could spell. Other words may be stuck to a neighbour."""
         keys = self._keys.intersection(words)
         holds = b" ".join(words).__contains__
         return frozenset(key for key in keys if any(all(map(holds, entry[1])) for entry in self._by_word[key]))
@@ -47,7 +48,7 @@ def words_of(text: bytes) -> list[bytes]:
 
 
 def split_phrases(text: str) -> list[str]:
-    """Phrases are written one a line, or with ` | ` between them."""
+    """Split a text that has its phrases one a line, or with ` | ` between them."""
     return [phrase.strip() for line in text.strip().splitlines() for phrase in line.split(" | ")]
 
 

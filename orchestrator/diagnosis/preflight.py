@@ -1,4 +1,4 @@
-"""Checks on what the nodes say of themselves, before any rank starts."""
+"""Checks what the nodes report of themselves, before any rank starts."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ _LITTLE_SHM = 128 * _MEGABYTE
 
 @dataclass(frozen=True)
 class NodeFacts:
+    """What one node has: GPUs, versions, and free space in bytes."""
+
     gpus: int
     procs: int
     torch: str
@@ -28,7 +30,7 @@ class NodeFacts:
 
 
 def check_nodes(nodes: Mapping[str, NodeFacts]) -> tuple[Verdict | None, list[Verdict]]:
-    """What is sure to break the job, and warnings of what only might."""
+    """Return what is sure to break the job, and warnings of what only might."""
     free_disk = {host: facts.free_disk for host, facts in nodes.items()}
     failure = (
         _differ("ranks per node", {host: f"{facts.procs}" for host, facts in nodes.items()}, _SAME_GPUS)
@@ -55,6 +57,7 @@ _WRITE_ELSEWHERE = (
 
 
 def _differ(what: str, values: Mapping[str, str], advice: str) -> Verdict | None:
+    """Blame the nodes whose value is not the most common one."""
     usual = Counter(values.values()).most_common(1)[0][0]
     odd = [host for host, value in values.items() if value != usual]
     if not odd:

@@ -1,16 +1,18 @@
-"""What each library prints for each cause, across versions. phrases.py gives the notation.
+"""The signatures: what each library prints for each cause, across versions. `phrase_index.py` gives the notation.
 
-On one line, the heavier phrase wins, and then the earlier one here.
+There is one table for each weight. On one line, the heavier phrase wins, and then the earlier one here.
 """
 
 from enum import IntEnum
 
 
 class Weight(IntEnum):
+    """How strongly a line points to the first cause of a failure."""
+
     HINT = 1  # healthy jobs print it too, so it only explains a failure that has no better cause
     FAILED = 2  # a launcher says that the job failed, and no more
     VAGUE = 3  # an error that many causes share
-    SECONDARY = 4  # another process went away
+    SECONDARY = 4  # another process went away, and its error is the first cause
     ENDING = 5  # how the job ended: a signal or a timeout, which an earlier error may explain
     EXCEPTION = 6  # an exception that no phrase describes
     LIKELY = 7

@@ -1,6 +1,6 @@
-"""Who passed the odd size, when Gloo has aborted a rank for a message that was longer than it expected.
+"""Finds who passed the wrong size, when Gloo has aborted a rank for a message that was longer than it expected.
 
-That rank has the smaller tensor, but is the culprit only if the others agree. Its own record is lost with it.
+That rank has the smaller tensor, but is the culprit only if the others agree. Its own Flight Recorder is lost with it.
 """
 
 import re
@@ -15,6 +15,7 @@ _WIDEST_ELEMENT = 16  # bytes
 
 
 def blame_size_mismatch(abort: Verdict, ranks: Sequence[RankState]) -> Verdict:
+    """Correct the verdict on the aborted ranks by the last calls of the others."""
     aborted = [state for state in ranks if state.rank in abort.ranks]
     others = [state for state in ranks if state.rank not in abort.ranks]
     shared = [
@@ -58,4 +59,5 @@ def blame_size_mismatch(abort: Verdict, ranks: Sequence[RankState]) -> Verdict:
 
 
 def _elements(call: str) -> int:
+    """Return 8 for `all_reduce of 8 x Float`, and 0 for a call without a size."""
     return next((int(word) for word in call.split() if word.isdecimal()), 0)

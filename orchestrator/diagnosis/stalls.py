@@ -1,4 +1,7 @@
-"""Verdicts on ranks that wait: for whom, and whether that is proof of a hang, suspicion, or honest work."""
+"""Judges one snapshot of all ranks: who holds the others up, and how sure it is that this is a hang.
+
+Start at `find_stall`. It remembers nothing; `hang_detector.py` follows its results over time and acts on them.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,8 +13,16 @@ from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import Position, RankState, at, blame, who
 from orchestrator.diagnosis.waits import Operation, RankIndex, find_deadlock, pending_operations, waited_for, without
 
-STALLED_AFTER = 3.0
-_FOLDED_STACKS = 6
+# How sure it is that a stall is a hang.
+Strength = Literal[
+    "proof",  # the waiting cannot end: ranks are in different collectives, or one has exited without entering
+    "suspicion",  # ranks wait, and no rank does anything
+    "work",  # ranks wait, but some rank is working, as during validation or a save
+    "idle",  # no rank does anything, but none waits for another either
+]
+
+STALLED_AFTER = 3.0  # seconds in which none of a rank's collectives was enqueued or completed
+_FOLDED_STACKS = 6  # the most that a verdict shows
 _JOIN, _DESTROY = "init_process_group", "destroy_process_group"
 _TRANSFERS = ("send", "recv", "isend", "irecv", "batch_isend_irecv", "send_object_list", "recv_object_list")
 _DESTROY_ADVICE = (
@@ -22,26 +33,31 @@ _DESTROY_ADVICE = (
 
 @dataclass(frozen=True)
 class Stall:
-    """What one look at all ranks shows. `idle` means that nothing happens, although no rank waits for another."""
+    """A lack of progress, with its verdict and the strength of the evidence for it."""
 
-    strength: Literal["proof", "suspicion", "work", "idle"]
+    strength: Strength
     verdict: Verdict
-    seconds: float  # for which it has held
-    waited: float = 0  # since the ranks last made progress, where that is longer
-    why_not_ended: str = ""  # a sentence, where no timeout is to end it
+    seconds: float  # for which it has held, which is what timeouts are compared with
+    waited: float = 0  # seconds since the ranks last made progress, where that is longer
+    why_not_ended: str = ""  # a sentence for the user, set where no timeout may end the attempt
     may_be_work: bool = False  # a healthy job can look the same, as with long GPU work ahead of a collective
 
     @property
     def may_end(self) -> bool:
+        """Whether the attempt may be ended for it, should its strength and duration call for that."""
         return not self.why_not_ended
 
     @property
     def lost_seconds(self) -> float:
+        """The training time that it has cost."""
         return round(max(self.seconds, self.waited), 1)
 
 
 def find_stall(ranks: Sequence[RankState]) -> Stall | None:
-    """Takes all of the job's ranks."""
+    """Return the stall that a snapshot of all the job's ranks shows, or None if there is none.
+
+    It looks for proof first, then for work that would excuse the waiting. Waiting with neither is a suspicion.
+    """
     stalled = [state for state in ranks if state.still_for >= STALLED_AFTER and state.waiting and not state.working]
     if proof := _mismatch(pending_operations(stalled), ranks) or _exited(stalled, ranks):
         return Stall("proof", proof, max(state.still_for for state in stalled))
@@ -74,13 +90,13 @@ def find_stall(ranks: Sequence[RankState]) -> Stall | None:
         waited=min(state.still_for for state in waiting),
         why_not_ended=""
         if is_certain
-        else "There is no record of these collectives, so the job will not be ended for it.",
+        else "The Flight Recorder does not have these collectives, so the job will not be ended for it.",
         may_be_work=(on_gpu and not is_clear) or not any(state.blocked for state in waiting),
     )
 
 
 def fold_stacks(ranks: Sequence[RankState]) -> list[str]:
-    """Who is where, with equal stacks on one line and the rarest first."""
+    """Describe who is where, with equal stacks on one line and the rarest first."""
     folded: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for state in ranks:
         if state.stack and not state.gone and not state.left:
@@ -98,7 +114,10 @@ def _is_blocked_waiting(state: RankState) -> bool:
 
 
 def _waiters_among(stalled: Sequence[RankState], ranks: Sequence[RankState]) -> list[RankState]:
-    """An operation that is only posted makes no waiter of a rank, nor does leaving while others have more to do."""
+    """Return the stalled ranks that really wait for another.
+
+    It is not enough to have posted an operation, nor to be in destroy_process_group while others have more to do.
+    """
     if any(not state.done and not state.gone and state.call != _DESTROY for state in ranks):
         stalled = [state for state in stalled if state.call != _DESTROY or state.stuck_in()]
     # With no main thread blocked, a rank may poll its collective, or wait for it on another thread.
@@ -107,6 +126,7 @@ def _waiters_among(stalled: Sequence[RankState], ranks: Sequence[RankState]) -> 
 
 
 def _all_idle(ranks: Sequence[RankState]) -> Stall | None:
+    """Return an `idle` stall if no rank works. The caller has found that none waits."""
     idle = [state for state in ranks if not state.gone and not state.finished]
     if not idle or any(state.working for state in ranks):
         return None
@@ -123,7 +143,10 @@ def _all_idle(ranks: Sequence[RankState]) -> Stall | None:
 
 
 def _hidden_by_waiters(ranks: Sequence[RankState]) -> Stall | None:
-    """An absent rank is idle, and only ranks that wait for it show activity, which it may in turn be waiting for."""
+    """Return a `work` stall if an absent rank is idle, and only the ranks that wait for it show activity.
+
+    It never ends the attempt, as the absent rank may in turn be waiting for that activity.
+    """
     blocked = [state for state in ranks if state.still_for >= STALLED_AFTER and _is_blocked_waiting(state)]
     absent = _absent(pending_operations(blocked), blocked, ranks)
     if not absent or absent[0].done or any(state.working for state in without(ranks, blocked)):
@@ -136,11 +159,12 @@ def _hidden_by_waiters(ranks: Sequence[RankState]) -> Stall | None:
 
 
 def _idle_seconds(ranks: Sequence[RankState]) -> float:
+    """Return for how long all of these ranks have been idle."""
     return min((state.idle_for or 0 for state in ranks if not state.gone), default=0)
 
 
 def _behind_on_the_gpu(waiting: Sequence[RankState]) -> list[RankState]:
-    """Where torch times its collectives, the ranks whose GPU has not yet got to one that others have begun."""
+    """Return the ranks whose GPU has not got to a collective that others have begun, if torch times collectives."""
     begun = {(position.key, position.pending) for state in waiting for position in state.stuck_in() if position.started}
     return [
         state
@@ -151,6 +175,7 @@ def _behind_on_the_gpu(waiting: Sequence[RankState]) -> list[RankState]:
 
 
 def _mismatch(operations: Sequence[Operation], ranks: Sequence[RankState]) -> Verdict | None:
+    """Find proof that ranks called different collectives, or passed different shapes, at one sequence number."""
     for operation in operations:
         if operation.position.sender is not None or not operation.position.comparable:
             continue
@@ -178,6 +203,7 @@ def _mismatch(operations: Sequence[Operation], ranks: Sequence[RankState]) -> Ve
 
 
 def _exited(stalled: Sequence[RankState], ranks: Sequence[RankState]) -> Verdict | None:
+    """Find proof that a rank has exited without entering the operation that others are blocked in."""
     exited = [state for state in ranks if state.exit_code is not None and state.finished]
     exited += [state for state in ranks if state.left and not state.cause and not state.working]
     if not exited:
@@ -214,11 +240,11 @@ def _left_early(culprits: Sequence[RankState], waiting: Sequence[RankState], ran
 def _absent(
     operations: Sequence[Operation], waiting: Sequence[RankState], ranks: Sequence[RankState]
 ) -> list[RankState]:
-    """The ranks at the end of the chain of waiting: those that are waited for, and wait for nobody."""
+    """Return the ranks at the end of the chain of waiting: those that are waited for, and wait for nobody."""
     free = without(ranks, waiting)
     absent = waited_for(operations, free)
-    if not absent and any(not state.stuck_in() and state.call != _DESTROY for state in waiting):  # for whom is unknown
-        absent = free
+    if not absent and any(not state.stuck_in() and state.call != _DESTROY for state in waiting):
+        absent = free  # a waiter has no pending position, so it may be waiting for any of them
     running = [state for state in absent if not state.done and state.call != _DESTROY]
     return [state for state in running if not state.waiting] or running or absent
 
@@ -229,8 +255,12 @@ def _suspect(
     waiting: Sequence[RankState],
     ranks: Sequence[RankState],
 ) -> tuple[Verdict, bool]:
-    """The verdict, and whether the record shows that the waiting cannot end by itself."""
+    """Explain why ranks wait while none works.
+
+    Returns the verdict, and whether the Flight Recorder shows that the waiting cannot end by itself.
+    """
     stacks = fold_stacks(ranks)
+    # Somebody is absent: stuck in other code, or else finished.
     if absent and not absent[0].done and absent[0].call != _DESTROY:
         summary = f"{who(absent)} {_verb(absent, 'is', 'are')} stuck{at(absent[0])}{_detail(absent[0])}"
         return blame("rank-stalled", absent, f"{summary}, while {_describe_waiters(waiting)}", stacks), True
@@ -238,6 +268,7 @@ def _suspect(
         # A small send can complete, and its rank leave, before the receiver's GPU gets to it.
         is_clear = any(absent[0].has_entered(operation.position) is False for operation in operations)
         return _left_early(absent, waiting, ranks), is_clear or absent[0].positions is None or not operations
+    # Nobody is absent: all hang in their teardown, or they wait in different operations, or all in the same.
     if not operations and all(state.call == _DESTROY for state in waiting):
         summary = f"{who(waiting)} {_verb(waiting, 'hangs', 'hang')} in {_DESTROY}{at(waiting[0])}"
         return replace(blame("rank-stalled", waiting, summary, stacks), advice=_DESTROY_ADVICE), True
@@ -265,7 +296,7 @@ def _different_operations(
 
 
 def _describe_waiters(waiting: Sequence[RankState]) -> str:
-    """`ranks 0-2 wait in all_reduce at train.py:80`, by the place where most of them are."""
+    """Return `ranks 0-2 wait in all_reduce at train.py:80`, by the place where most of them are."""
     (operation, place), _ = Counter((_operation(state), _called_at(state)) for state in waiting).most_common(1)[0]
     return f"{name_ranks(state.rank for state in waiting)} {_verb(waiting, 'waits', 'wait')} in {operation}{place}"
 

@@ -12,17 +12,19 @@ _LIBRARY = re.compile(rf"^<|{_LIBRARY_FOLDER.pattern}|/orchestrator-[^/]*/attemp
 
 
 class Frame(NamedTuple):
+    """One frame of a Python stack."""
+
     file: str
     line: int
     function: str
 
     def place(self, folder: str) -> str:
-        """`train.py:88`: the path is relative to the job's folder, or to the libraries' one."""
+        """Return `train.py:88`, with the path relative to the job's folder or to that of the libraries."""
         return f"{_LIBRARY_FOLDER.split(self.file.removeprefix(folder + '/'))[-1]}:{self.line}"
 
 
 def last_stack(lines: Sequence[str]) -> list[Frame]:
-    """The frames of the last traceback or faulthandler dump, innermost first."""
+    """Return the frames of the last traceback or faulthandler dump, innermost first."""
     frames: list[Frame] = []
     innermost_first = False
     for line in lines:
@@ -34,7 +36,7 @@ def last_stack(lines: Sequence[str]) -> list[Frame]:
 
 
 def final_output(lines: Sequence[str], most: int = 20) -> Sequence[str]:
-    """The `most` last lines, or the last traceback if it ends within them. An earlier error was got over."""
+    """Return the `most` last lines, or the last traceback if it ends within them. An earlier error was survived."""
     lines = [line for line in lines if line.strip()]
     start = next((index for index in reversed(range(len(lines))) if "(most recent call " in lines[index]), None)
     if start is not None:
@@ -52,13 +54,13 @@ def is_library(frame: Frame) -> bool:
 
 
 def users_line(stack: Sequence[Frame], folder: str) -> str:
-    """The innermost frame that is not a library's, or else the innermost."""
+    """Return the place of the innermost frame that is not a library's, or else of the innermost."""
     own = [frame for frame in stack if not is_library(frame)]
     return (own or stack)[0].place(folder) if stack else ""
 
 
 def last_error(lines: Sequence[str]) -> str:
-    """The last line that states an exception, or else the last line."""
+    """Return the last line that states an exception, or else the last line."""
     for line in reversed(lines):
         if match := _EXCEPTION.match(line):
             return match[1]

@@ -1,4 +1,7 @@
-"""Who waits for whom, from the ranks' positions in their groups."""
+"""Works out who waits for whom, from the ranks' positions in their groups.
+
+Ranks are compared by identity here, as two can have the same number while a script's own launcher starts.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -15,12 +18,12 @@ class Operation:
     inside: list[tuple[RankState, Position]]
 
     def absent(self, among: "RankIndex") -> list[RankState]:
-        """Members that are not known to have entered it."""
+        """Return the members that are not known to have entered it."""
         return [state for state in among.members(self.position) if not state.has_entered(self.position)]
 
 
 class RankIndex:
-    """Some ranks, for look-up by number. While a script's launcher starts, two may have the same."""
+    """Finds the members of a group among some ranks."""
 
     def __init__(self, ranks: Sequence[RankState]) -> None:
         self._states: dict[int, list[RankState]] = defaultdict(list)
@@ -32,7 +35,7 @@ class RankIndex:
 
 
 def pending_operations(waiting: Sequence[RankState]) -> list[Operation]:
-    """The one that holds most ranks comes first."""
+    """Group the ranks by the operations that they wait in, the one with most ranks first."""
     found: dict[tuple[str, int | None], Operation] = {}
     for state in waiting:
         for position in state.stuck_in():
@@ -44,6 +47,7 @@ def pending_operations(waiting: Sequence[RankState]) -> list[Operation]:
 
 
 def waited_for(operations: Sequence[Operation], free: Sequence[RankState]) -> list[RankState]:
+    """Return those of the `free` ranks, which do not wait themselves, that one of the operations lacks."""
     among = RankIndex(free)
     return unique([state for operation in operations for state in operation.absent(among)])
 
@@ -52,14 +56,16 @@ def waited_for(operations: Sequence[Operation], free: Sequence[RankState]) -> li
 class Deadlock:
     """Ranks that each need the other for the first operation that they wait in."""
 
-    culprits: list[RankState]  # those who are at odds with most ranks
+    culprits: list[RankState]  # the side that conflicts with most ranks
     is_reordered: bool  # both sides have called both collectives, in opposite orders
 
 
 def find_deadlock(waiting: Sequence[RankState]) -> Deadlock | None:
-    heads = {id(state): state.stuck_in()[0] for state in waiting if state.stuck_in()}
+    """Find two operations that each hold ranks which the other needs. Only a rank's first pending one counts."""
+    heads = {id(state): state.stuck_in()[0] for state in waiting if state.stuck_in()}  # each rank's first operation
     among = RankIndex([state for state in waiting if id(state) in heads])
-    needs: dict[tuple[str, str], list[RankState]] = defaultdict(list)  # by where they are needed, and where they are
+    # needs[here, there] has the ranks that the group `here` waits for, while they wait in the group `there`.
+    needs: dict[tuple[str, str], list[RankState]] = defaultdict(list)
     for key, position in {position.key: position for position in heads.values()}.items():
         for state in among.members(position):
             own = heads[id(state)]
@@ -70,17 +76,17 @@ def find_deadlock(waiting: Sequence[RankState]) -> Deadlock | None:
             is_through = state.has_entered(position) and all(pending.key != key for pending in state.stuck_in())
             if key not in (own.key, *(pending.key for pending in batch)) and not is_through:
                 needs[key, own.key].append(state)
-    at_odds: Counter[int] = Counter()
+    conflicts: Counter[int] = Counter()
     is_reordered = False
     for (here, there), states in needs.items():
         if opposite := needs.get((there, here)):
-            at_odds.update(dict.fromkeys(map(id, states), len(opposite)))
+            conflicts.update(dict.fromkeys(map(id, states), len(opposite)))
             pairs = ((states[0], heads[id(opposite[0])]), (opposite[0], heads[id(states[0])]))
             is_reordered |= all(pending.sender is None and _has_queued(state, pending) for state, pending in pairs)
-    if not at_odds:
+    if not conflicts:
         return None
-    most = max(at_odds.values())
-    culprits = [state for state in waiting if at_odds[id(state)] == most]
+    most = max(conflicts.values())
+    culprits = [state for state in waiting if conflicts[id(state)] == most]
     return Deadlock(culprits, is_reordered)
 
 

@@ -1,8 +1,8 @@
-"""Diagnosis after the fact: any job's logs in, one verdict out.
+"""Diagnoses a job after the fact: any job's logs in, one verdict out. Start at `scan.py`.
 
-exports.py unwraps CloudWatch's formats, sieve.py drops the lines that cannot matter, records.py says who printed the
-rest, scan.py turns them into findings, first_cause.py weighs those, and decide.py words the verdict.
-Nothing here does I/O.
+`logfiles.py`, which alone does I/O, reads the files, and `exports.py` unwraps CloudWatch's formats. `prefilter.py`
+drops the lines that cannot matter, `records.py` says who printed the rest, and `scan.py` turns them into findings. Of
+those, `first_cause.py` picks one, `culprits.py` finds its ranks and nodes, and `verdict.py` words the result.
 """
 
 from collections.abc import Iterable
@@ -13,7 +13,10 @@ from orchestrator.postmortem.verdict import build_verdict
 
 
 def diagnose_logs(logs: Iterable[tuple[str, Iterable[str]]]) -> Verdict:
-    """Takes pairs of a log's name and its lines. A name may come again, and one string may hold many whole lines."""
+    """Return the verdict on pairs of a log's name and its lines.
+
+    A name may come again, and one string may hold many complete lines.
+    """
     scan = Scan()
     for name, lines in logs:
         scan.read(name, lines)

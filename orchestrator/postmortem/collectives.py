@@ -1,4 +1,4 @@
-"""Who was in which collective, by the words of NCCL's watchdog and of torch's own checks."""
+"""Reads which rank was in which collective, from the messages of NCCL's watchdog and of torch's own checks."""
 
 import re
 from collections import Counter, defaultdict
@@ -26,6 +26,8 @@ _UNEVEN = ("ALLTOALL", "ALLTOALL_BASE", "GATHER", "SCATTER")  # their sizes may 
 
 
 class Call(NamedTuple):
+    """One collective as a log describes it. What the log does not give is empty."""
+
     sequence: str
     operation: str
     size: str
@@ -35,6 +37,8 @@ class Call(NamedTuple):
 
 
 class Collectives:
+    """The first collective that each rank was reported in, and the ranks that other ranks' errors name."""
+
     def __init__(self) -> None:
         self.calls: dict[int, Call] = {}
         self.quotes: dict[Call, str] = {}
@@ -63,13 +67,13 @@ class Collectives:
         return len({call.sequence for call in self.quotes}) < len(self.quotes)
 
     def minority(self) -> list[int]:
-        """The ranks outside the largest group. In a tie, nobody can be cleared."""
+        """Return the ranks outside the most common call. In a tie, nobody can be cleared."""
         groups = sorted(self._groups().values(), key=len, reverse=True)
         tie = len(groups) > 1 and len(groups[0]) == len(groups[1])
         return sorted(rank for group in groups[0 if tie else 1 :] for rank in group)
 
     def odd_models(self) -> list[int]:
-        """The ranks whose model most others call different."""
+        """Return the ranks whose model most others call different."""
         named = Counter(self._other_model.values())
         most = max(named.values(), default=0)
         return sorted(rank for rank, count in named.items() if count == most)

@@ -1,4 +1,4 @@
-"""Which ranks and nodes a cause belongs to. A rank that only reports an echo is never one of them."""
+"""Finds the ranks and nodes to blame for a cause. A rank that reports only a secondary error is never one of them."""
 
 from orchestrator.contract.names import natural_key
 from orchestrator.diagnosis.causes import CAUSES
@@ -13,7 +13,7 @@ _MOST_LAUNCHERS = 256
 
 
 def find_culprits(scan: Scan, cause: str, findings: list[Finding]) -> tuple[list[int], list[str]]:
-    """The ranks and the nodes, given the findings that decided the cause."""
+    """Return the ranks and the nodes to blame, given the findings that decided the cause."""
     if cause in _OF_NOBODY:
         return [], []
     if cause == "collective-timeout":
@@ -37,11 +37,12 @@ def find_culprits(scan: Scan, cause: str, findings: list[Finding]) -> tuple[list
 
 
 def victims(scan: Scan) -> list[int]:
+    """Return the ranks that report a secondary error."""
     return _ranks(scan, [finding.origin for finding in _secondary_errors(scan)])
 
 
 def _failed_beside(scan: Scan, finding: Finding) -> list[Origin]:
-    """For a line that names no rank: the ranks that its launcher saw fail."""
+    """Return the ranks that a finding's launcher saw fail, for a line that names no rank itself."""
     secondary = [error.origin for error in _secondary_errors(scan) if error.origin.launcher == finding.origin.launcher]
     cleared = set(_ranks(scan, secondary))
     exits = [
@@ -57,13 +58,17 @@ def _failed_beside(scan: Scan, finding: Finding) -> list[Origin]:
 
 
 def _only_rank_that_raised(scan: Scan, finding: Finding) -> list[int]:
-    """A kernel's or a library's own line has no prefix, but the exception that it leads to has."""
+    """Return the launcher's one rank with an exception, if there is just one.
+
+    A kernel's or a library's own line has no prefix, but the exception that it leads to has.
+    """
     raised = [one for one in scan.findings if one.raised and not one.survived and not CAUSES[one.cause].secondary]
     ranks = _ranks(scan, [one.origin for one in raised if one.origin.launcher == finding.origin.launcher])
     return ranks if len(ranks) == 1 else []
 
 
 def _absent(scan: Scan) -> list[int]:
+    """Return the ranks that never entered the collective that timed out."""
     waiting = scan.collectives.calls.keys()
     if named := scan.collectives.absent - waiting:
         return sorted(named)

@@ -17,7 +17,10 @@ _JSON_DOCUMENT = re.compile(r'\s*(?:\[\s*(?:\[\s*)?\{|\{\s*"(?:events|results|lo
 
 
 def unwrap(chunks: Iterable[str]) -> Iterator[str]:
-    """Takes text cut anywhere, the first piece long enough to tell the format. Yields whole lines, often many."""
+    """Yield the complete lines, often many at once, of a log or an export.
+
+    The text may be split anywhere, but its first chunk must be long enough to tell the format.
+    """
     rest = iter(chunks)
     head = next(rest, "")
     chunks = chain([head], rest)
@@ -30,7 +33,7 @@ def unwrap(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def unwrap_json_line(line: str) -> str:
-    """The messages of a line of JSON. Any other line comes back as it is."""
+    """Return the messages in a line of JSON. Any other line comes back as it is."""
     if not line.lstrip().startswith(("{", '"')):
         return line
     fields = list(_json_fields([line]))
@@ -51,7 +54,7 @@ def _complete_lines(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def _json_fields(chunks: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Picked out by pattern, since a parser would hold the whole export in memory and refuse one that was cut off."""
+    """Yield keys and values by regex, as a parser would hold all the export in memory and refuse a truncated one."""
     unread = ""
     for chunk in chunks:
         *pieces, unread = _JSON_FIELD.split(unread + chunk)
@@ -67,7 +70,7 @@ def _decoded(strings: list[str]) -> list[str]:
 
 
 def _pair_fields(fields: Iterable[tuple[str, str]]) -> Iterator[str]:
-    """A record's stream comes before its message or after it, as it did in the first record."""
+    """Join each message to its stream, which comes before it or after it as it did in the first record."""
     stream, message, stream_first = "", None, None
     for key, value in fields:
         if stream_first is None:
@@ -102,7 +105,7 @@ def _csv_messages(blocks: Iterable[str], columns: list[str]) -> Iterator[str]:
 
 
 def _labelled(stream: str, message: str) -> str:
-    """As `aws logs tail` prints it."""
+    """Put the stream before each line of a message, as `aws logs tail` does."""
     if stream and "\n" in message:
         message = message.rstrip("\n").replace("\n", f"\n{stream} ")
     return f"{stream} {message}" if stream else message

@@ -33,18 +33,20 @@ _PLACED = re.compile(r"Downloading - |Training - |Preparing the instances")
 
 @dataclass
 class Finding:
+    """An error in a log, with the cause that it points to. Repeats from the same process only raise its count."""
+
     cause: str
     weight: Weight
     origin: Origin
     quote: str
-    position: int
+    position: int  # in records, over all logs
     raised: Raised | None = None
     count: int = 1
     survived: bool = False
 
 
 class RecoveryTracker:
-    """What one launcher and its ranks have printed since their last trouble."""
+    """Marks the findings of one launcher and its ranks as survived, once their output shows that they went on."""
 
     def __init__(self) -> None:
         self.last_exception: Finding | None = None
@@ -57,11 +59,13 @@ class RecoveryTracker:
         self._open.append(finding)
 
     def note_error(self, finding: Finding) -> None:
+        """Start counting steps anew, unless the finding is only a hint."""
         if finding.weight > Weight.HINT:
             self._steps, self._announced_recovery = 0, False
             self._failed |= finding.weight == Weight.FAILED
 
     def note_progress(self, text: str) -> None:
+        """Read a record that is no error for signs of recovery, such as more steps or the end of training."""
         if not self._open:
             return
         self._announced_recovery = self._announced_recovery or mentions_recovery(text)

@@ -1,4 +1,4 @@
-"""Which finding is the first cause. The heaviest goes first, and of equals the earliest; a few rules then mend that."""
+"""Picks the first cause among findings: the heaviest, and of equals the earliest, which a few rules then correct."""
 
 from orchestrator.diagnosis.causes import CAUSES
 from orchestrator.diagnosis.signatures import Weight
@@ -45,6 +45,7 @@ def first_cause(scan: Scan) -> Finding | None:
 
 
 def _led_to(finding: Finding, best: Finding) -> bool:
+    """Whether `finding` brought about `best`, and so takes its place."""
     is_earlier, same_launcher = finding.position < best.position, finding.origin.launcher == best.origin.launcher
     if best.cause in _MAY_BE_SECONDARY:
         return is_earlier and finding.weight >= Weight.EXCEPTION and finding.cause not in _MAY_BE_SECONDARY
@@ -56,13 +57,13 @@ def _led_to(finding: Finding, best: Finding) -> bool:
 
 
 def _is_shutdown_warning(scan: Scan, finding: Finding) -> bool:
-    """When a job has finished, the ranks that leave last warn that the others have gone."""
+    """Whether it is only a rank's warning, after the job has finished, that the others have left before it."""
     finished = scan.finished_at is not None and scan.finished_at < finding.position
     return finished and finding.weight == Weight.SECONDARY and not finding.raised
 
 
 def _is_teardown_error(finding: Finding, ending: Finding | None) -> bool:
-    """After a timeout or a signal, libraries raise and crash as they are torn down."""
+    """Whether it is what libraries raise, or how they crash, as they are torn down after a timeout or a signal."""
     if not ending or finding.position <= ending.position or finding.origin.launcher != ending.origin.launcher:
         return False
     if finding.cause == "user-exception":
@@ -74,7 +75,10 @@ def _is_teardown_error(finding: Finding, ending: Finding | None) -> bool:
 
 
 def _without_optional_imports(unresolved: list[Finding]) -> list[Finding]:
-    """Libraries print the imports that they can do without. One that ended the job has a traceback, or no sequel."""
+    """Drop the failed imports that libraries print and do without.
+
+    One that ended the job has a traceback, or no later error.
+    """
     later_errors = (
         finding.position
         for finding in unresolved
@@ -89,12 +93,12 @@ def _without_optional_imports(unresolved: list[Finding]) -> list[Finding]:
 
 
 def _is_uncaught(finding: Finding) -> bool:
-    """The exception has a traceback, or opens a line or a quoted failure reason."""
+    """Whether the exception has a traceback, or opens a line or a quoted failure reason."""
     return bool(finding.raised and (finding.raised.file or f'"{finding.raised.name}' in f'"{finding.quote}'))
 
 
 def _endless_wait(scan: Scan, unresolved: list[Finding]) -> Finding | None:
-    """A log that ends with the same notice again and again."""
+    """Return the notice of waiting that a log ends with again and again, if it does."""
     waits = [finding for finding in unresolved if finding.cause in _WAITS]
     repeats = sum(3 if finding.cause == "capacity" else finding.count for finding in waits)
     return waits[-1] if repeats >= 3 and scan.position - scan.last_finding_at < 2 else None

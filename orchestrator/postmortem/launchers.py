@@ -1,4 +1,4 @@
-"""What launchers say of their processes: which ones exited and how, and which global rank each local one is."""
+"""Reads what launchers say of their processes: which exited and how, and which global rank each local one is."""
 
 import json
 import re
@@ -48,6 +48,8 @@ _FACT = re.compile(
 
 
 class Exit(NamedTuple):
+    """The failure of a process, as its launcher reports it."""
+
     origin: Origin
     code: int  # below zero for a signal
     first: bool = False  # the first that its launcher saw
@@ -63,6 +65,8 @@ class Exit(NamedTuple):
 
 @dataclass
 class _Launcher:
+    """What one launcher has said so far."""
+
     node: str | None = None
     node_rank: int | None = None
     exits: list[Exit] = field(default_factory=list)
@@ -74,6 +78,8 @@ class _Launcher:
 
 
 class Launchers:
+    """Collects the reports of all launchers in the logs, such as torchrun, DeepSpeed, mpirun and srun."""
+
     def __init__(self) -> None:
         self._launchers: dict[tuple[str, str], _Launcher] = defaultdict(_Launcher)
         self._ranks_of_node: dict[str, list[int]] = {}
@@ -81,7 +87,7 @@ class Launchers:
         self._rank_of_pid: dict[tuple[str, int], tuple[int, int]] = {}  # the group's size, and the rank in it
 
     def read(self, origin: Origin, text: str, position: int) -> list[Exit]:
-        """Notes what a record says. Returns the failures that it reports."""
+        """Note what a record says, and return the failures that it reports."""
         launcher = self._launchers[origin.launcher]
         if origin.rank is not None:
             launcher.highest_rank = max(origin.rank, launcher.highest_rank or 0)
@@ -106,7 +112,7 @@ class Launchers:
         return origin.node or (launcher.node if len(launcher.offsets) == 1 else None)
 
     def exits(self, origin: Origin) -> list[Exit]:
-        """Those of the launcher that printed this record, else those of the only launcher that has any."""
+        """Return the exits of the launcher that printed a record, or else of the only launcher that has any."""
         if own := self._launchers[origin.launcher].exits:
             return own
         others = [launcher.exits for launcher in self._launchers.values() if launcher.exits]
@@ -119,6 +125,7 @@ class Launchers:
         return max((size for size, _ in self._rank_of_pid.values()), default=None)
 
     def _offset(self, launcher: _Launcher, origin: Origin, local_rank: int) -> int | None:
+        """Return the global rank of the node's first process, or None if the logs do not show it."""
         if (offset := self._offset_of_node.get(_short(origin.node))) is not None:
             return offset
         if len(launcher.offsets) == 1 and not (origin.node and launcher.node):
@@ -148,6 +155,7 @@ class Launchers:
         return _exit_in(origin, fact)
 
     def _note_summary(self, launcher: _Launcher, origin: Origin, fact: re.Match[str]) -> Exit | None:
+        """Read one line of torchrun's summary of failures."""
         entry = launcher.entry or origin
         if fact["root"]:
             launcher.in_root_cause = True
@@ -167,7 +175,7 @@ class Launchers:
         return None
 
     def _note_world(self, text: str) -> None:
-        """DeepSpeed's table of hosts and their GPUs."""
+        """Read DeepSpeed's table of hosts and their GPUs."""
         try:
             sizes = {_short(node): len(gpus) for node, gpus in json.loads(text.replace("'", '"')).items()}
         except (ValueError, TypeError, RecursionError):
@@ -200,5 +208,5 @@ def _exit_in(origin: Origin, fact: re.Match[str]) -> Exit | None:
 
 
 def _short(node: str | None) -> str:
-    """NCCL prints a host without its domain, and torchrun with it."""
+    """Drop a host's domain, which torchrun prints and NCCL does not."""
     return re.sub(r"\.[a-zA-Z].*", "", node or "")

@@ -1,4 +1,8 @@
-"""Drops the lines that cannot matter, a block at a time, so that Python never looks at most of a large log."""
+"""Drops the lines that cannot matter, a block at a time, so that Python never looks at most of a large log.
+
+A line is kept if it names an error, may hold a key phrase, closely follows such a line, or ends a block. The key
+phrases are the signatures, and the KEY_PHRASES of each module that reads lines.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -10,9 +14,9 @@ from orchestrator.diagnosis.phrase_index import LOWER_CASE_LETTERS, PhraseIndex
 _BLOCK = 1 << 20  # characters
 _LONGEST_LINE = 8192  # an event fits, also with JSON's escapes
 _OVERLAP = 512  # where a longer line is cut, so that no message is lost in the cut
-_FOLLOWING = 12  # lines after a cue: the rest of a traceback, or training that goes on
+_FOLLOWING = 12  # lines after a match: the rest of a traceback, or training that goes on
 _LAST = 24  # lines at the end of each block: how far the job got
-# A log with more lines of one kind than this is repeating itself. Lines are of one kind if they have the same cues.
+# A log with more lines of one kind than this is repeating itself. Lines of one kind match the same phrases.
 _WITH_FOLLOWING, _ALONE = 300, 5000
 _MOST_IN_ALL = 6 << 20  # characters
 _SAMPLE = 2048  # past those limits, characters per block for each kind
@@ -26,6 +30,8 @@ _ESCAPES = (re.compile(rb"\[[0-9][0-9;]{0,16}[mAK]"), re.compile(rb"\\[nrt]"))
 
 
 class Prefilter:
+    """Filters the logs of one job. It counts what it has passed, to thin out a log that repeats itself."""
+
     def __init__(self, key_phrases: PhraseIndex[None]) -> None:
         self._index = key_phrases
         self._seen: Counter[frozenset[bytes]] = Counter()
@@ -53,7 +59,7 @@ class Prefilter:
         return [lines[index] for index in sorted(wanted)]
 
     def _by_kind(self, lines: list[str], shapes: list[bytes]) -> dict[frozenset[bytes], list[int]]:
-        """The lines that have cues, by kind. Each shape is looked at once."""
+        """Return the indexes of the lines that match, by kind. Each shape is examined only once."""
         examples = dict(zip(shapes, lines, strict=True))
         possible = self._index.keys_in(set(b" ".join(examples).split()))
         kinds = {shape: _NAMES_AN_ERROR for shape, line in examples.items() if "Error" in line or "Exception" in line}
@@ -80,7 +86,7 @@ def _blocks(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _without_short_lines(block: str) -> str:
-    """Time goes by the line, so a flood of tiny ones is thinned first. The end stays, to show how the job ended."""
+    """Drop a flood of tiny lines, as time goes by the line. The end stays, to show how the job ended."""
     if block.count("\n") < _FLOOD:
         return block
     head, *tail = block.rsplit("\n", _LAST)
@@ -91,7 +97,7 @@ def _without_short_lines(block: str) -> str:
 
 
 def _shapes(block: str) -> list[bytes]:
-    """Each line's letters alone. Seen so, most lines of a log are equal."""
+    """Reduce each line to its letters, its *shape*. Seen so, most lines of a log are equal."""
     text = block.encode(errors="replace")
     for escape in _ESCAPES:
         text = escape.sub(b" ", text)
@@ -104,7 +110,7 @@ def _split_long_line(line: str) -> list[str]:
 
 
 def _last(indexes: Sequence[int], lines: list[str]) -> list[int]:
-    """The last of these lines, latest first, until they fill a sample."""
+    """Return the last of these lines, latest first, until they fill a sample."""
     chosen, characters = [], _SAMPLE
     for index in reversed(indexes):
         chosen.append(index)

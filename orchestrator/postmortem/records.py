@@ -41,6 +41,8 @@ _SAGEMAKER_NODE = re.compile(r"\balgo-\d{1,4}\b")
 
 
 class Origin(NamedTuple):
+    """Who printed a record, as far as the log's name and the record's prefixes show."""
+
     log: str
     stream: str = ""  # tells apart the launchers within one log: a host, a colour or a Slurm task
     node: str | None = None
@@ -60,7 +62,7 @@ def log_origin(name: str) -> Origin:
 
 
 def split_records(line: str, origin: Origin) -> Iterator[tuple[Origin, str]]:
-    """Each record's origin, and its text without prefixes. Later records on a line inherit from earlier ones."""
+    """Yield each record's origin, and its text without prefixes. Later records on a line inherit from earlier ones."""
     line = unwrap_json_line(line)
     if colour := _STREAM_COLOUR.match(line):
         origin = origin._replace(stream=colour[1])
@@ -74,7 +76,7 @@ def split_records(line: str, origin: Origin) -> Iterator[tuple[Origin, str]]:
 
 
 def with_rank_in_message(origin: Origin, text: str) -> Origin:
-    """A prefix wins, since a message may give the rank within a smaller group."""
+    """Add the rank that a message names. A prefix wins, since a message may give the rank within a smaller group."""
     named = _RANK_IN_MESSAGE.search(text) if origin.rank is None else None
     return origin._replace(rank=int(named[named.lastindex or 0])) if named else origin
 

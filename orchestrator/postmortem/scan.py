@@ -23,6 +23,8 @@ _NEW_RECORD = re.compile(r"\[[A-Za-z]|[WEI]\d{4} |WARNING|ERROR|Traceback|  ")
 
 
 class Scan:
+    """All that has been learnt from the logs so far. Call `read` for each log, and then pass it to `build_verdict`."""
+
     def __init__(self) -> None:
         self.own = own.OwnWords()
         self.launchers = launchers.Launchers()
@@ -41,7 +43,7 @@ class Scan:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """Once all is read."""
+        """The findings in the order printed. It is cached, so use it only once all logs are read."""
         return sorted(self._findings.values(), key=lambda finding: finding.position)
 
     @property
@@ -113,7 +115,10 @@ class Scan:
         self._message = [text[-_QUOTE:]]
 
     def _continues_exception(self, origin: Origin, text: str) -> bool:
-        """A message may say what it is only on its second line, or have been wrapped in the middle of a phrase."""
+        """Match a record together with the exception just before it, and return whether that gives a cause.
+
+        A message may say what it is only on its second line, or have been wrapped in the middle of a phrase.
+        """
         last = self._last_exception
         if not last or last.cause != "user-exception" or last.position + len(self._message) != self.position:
             return False
@@ -156,13 +161,7 @@ def _may_be_wrapped(message: list[str], text: str) -> bool:
 
 @cache
 def _key_phrases() -> PhraseIndex[None]:
-    """Every phrase that makes a line worth reading."""
-    texts = (
-        own.KEY_PHRASES,
-        launchers.KEY_PHRASES,
-        collectives.KEY_PHRASES,
-        tracebacks.KEY_PHRASES,
-        findings.KEY_PHRASES,
-    )
+    """Index every phrase that makes a line worth reading."""
+    texts = [reader.KEY_PHRASES for reader in (own, launchers, collectives, tracebacks, findings)]
     phrases = [phrase for text in texts for phrase in split_phrases(text)] + [phrase for phrase, _ in all_signatures()]
     return PhraseIndex((phrase, None) for phrase in phrases)

@@ -1,4 +1,4 @@
-"""Python's tracebacks, also cut, flattened or interleaved: which exception, and at which of the user's lines."""
+"""Reads Python's tracebacks, also truncated, flattened or interleaved: which exception, and at which user's line."""
 
 import re
 from dataclasses import dataclass
@@ -38,8 +38,10 @@ _WRAPPERS = (
 
 
 class Raised(NamedTuple):
+    """An exception in a log."""
+
     name: str
-    start: int
+    start: int  # of its name in the record
     file: str  # of its deepest frame; empty without a traceback
     where: str | None  # the deepest of the user's own frames
     chained: bool  # it was raised while the one before was handled
@@ -47,7 +49,7 @@ class Raised(NamedTuple):
 
     @property
     def is_secondary(self) -> bool:
-        """A launcher's way to say that its child failed, or plumbing that breaks whenever a process dies."""
+        """Whether it is a launcher's report that its child failed, or plumbing that breaks when any process dies."""
         return bool(_LAUNCHER.search(self.file) or _PLUMBING.search(self.file)) or (
             self.name.endswith(_WRAPPERS) and not self.where
         )
@@ -64,7 +66,7 @@ class Traceback:
     harmless: bool = False
 
     def without_code(self, text: str) -> str:
-        """The record less its frames and quoted source, which may mention any error without reporting one."""
+        """Note a record's frame, and return it without frames and quoted source, which may mention any error."""
         self.since_frame += 1
         self.chained |= any(mark in text for mark in _CHAIN)
         self.harmless |= any(mark in text for mark in _HARMLESS)
@@ -77,7 +79,7 @@ class Traceback:
         return "" if is_source and not _NAMED_ERROR.search(text) else text
 
     def exception_in(self, text: str) -> Raised | None:
-        """Of several on a line, the first that is more than a relay of another."""
+        """Return the exception that a record states. Of several, it is the first that does not just wrap another."""
         names = [named for named in _NAMED_ERROR.finditer(text) if named[1] != "Error"]
         named = min(names, key=lambda named: named[1].endswith(_WRAPPERS), default=None)
         if not named and self.file and self.since_frame in (1, 2, 3):

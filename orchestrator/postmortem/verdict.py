@@ -1,4 +1,4 @@
-"""From what a scan found to the verdict and its words."""
+"""Turns what a scan found into the verdict and its wording."""
 
 import re
 from itertools import islice
@@ -19,6 +19,7 @@ _MOST_QUOTES = 4
 
 
 def build_verdict(scan: Scan) -> Verdict:
+    """Return our own agent's conclusion if the logs have one, or else the first cause that their text shows."""
     if scan.own.verdict:
         return scan.own.verdict
     if scan.own.ended("completed"):
@@ -51,7 +52,7 @@ def _verdict(scan: Scan, best: Finding) -> Verdict:
     quotes = scan.collectives.quotes.values() if is_mismatch else (_quote(scan, finding) for finding in alike)
     evidence = list(dict.fromkeys(islice(quotes, _MOST_QUOTES)))
     if not CAUSES[best.cause].secondary and (others := set(victims(scan)) - set(ranks)):
-        evidence.append(f"The errors of {name_ranks(others)} are echoes of this.")
+        evidence.append(f"The errors of {name_ranks(others)} were caused by this.")
     who = " on ".join(filter(None, [name_ranks(ranks) if ranks else "", name_some(nodes)]))
     summary = ": ".join(filter(None, [who, _what_happened(scan, cause.name, best)]))
     return Verdict(cause.name, summary, ranks, nodes, evidence, advice_for(cause.name, best.quote))
@@ -78,7 +79,7 @@ def _what_happened(scan: Scan, cause: str, best: Finding) -> str:
         if {call.sequence for call in scan.collectives.quotes} == {"1"}:
             sentences.append("It was the first collective, so suspect the transport.")
     if cause == "native-crash" and scan.finished_at is not None and scan.finished_at < best.position:
-        sentences.append("Training had already finished, so the model is probably whole.")
+        sentences.append("Training had already finished, so the model is probably complete.")
     return " ".join(sentences)
 
 
@@ -88,6 +89,7 @@ def _quote(scan: Scan, finding: Finding) -> str:
 
 
 def _healthy(scan: Scan, summary: str) -> Verdict:
+    """Return the verdict `none`, with the warnings and the errors that the job survived as its evidence."""
     reported = [f"Warning: [{warning.cause}] {warning.summary}" for warning in scan.own.warnings.values()]
     if restarted := scan.own.restarted:
         reported.append(f"Restarted after: [{restarted.cause}] {restarted.summary}")

@@ -1,3 +1,5 @@
+"""The table of causes, its signatures and advice, and the troubleshooting page that is made from it."""
+
 from pathlib import Path
 
 import pytest
@@ -28,7 +30,7 @@ RESTARTS = {
 def troubleshooting_page():
     sections = [INTRODUCTION]
     for name, cause in sorted(CAUSES.items()):
-        secondary = "It is an echo: look for a first cause elsewhere." * cause.secondary
+        secondary = "It is a secondary error: look for a first cause elsewhere." * cause.secondary
         signs = [phrase.replace(" * ", " ... ") for phrase, weight in cause.signatures if weight > Weight.FAILED][:3]
         lines = [" ".join(filter(None, [cause.meaning, secondary, RESTARTS[cause.restart]]))]
         lines += [f"In a log: {', '.join(f'`{sign}`' for sign in signs)}."] * bool(signs)
@@ -38,7 +40,7 @@ def troubleshooting_page():
     return "\n".join(sections)
 
 
-def test_the_troubleshooting_page_is_in_step():
+def test_the_troubleshooting_page_is_up_to_date():
     assert PAGE.read_text() == troubleshooting_page(), "run python -m tests.diagnosis.test_causes"
 
 

@@ -1,3 +1,5 @@
+"""The hang detector over time: when it gives a notice, and when it ends an attempt."""
+
 import random
 from dataclasses import replace
 
@@ -11,7 +13,7 @@ HEARD = {"algo-1": Contact(), "algo-2": Contact()}
 
 
 def play(scene, hang_timeout=60, seconds=400):
-    """Looks once a second, and gives the seconds of the notices and of the end, with the verdict."""
+    """Check once a second, and return the seconds of the notices and of the end, with the verdict."""
     detector = HangDetector(4, hang_timeout, lambda hosts: Verdict("node-lost", "", nodes=hosts), now=0)
     notices = []
     for now in range(seconds):
@@ -90,7 +92,7 @@ def test_torchs_timeout_never_blames_the_rank_that_reports_it():
     assert play(lambda now: ([replace(timed_out, rank=number) for number in range(4)], HEARD))[2].ranks == []
 
 
-def test_a_crash_that_a_script_may_get_over_ends_nothing_until_another_rank_has_failed():
+def test_a_crash_that_a_script_may_survive_ends_nothing_until_another_rank_has_failed():
     caught = rank(3, cause="cuda-oom", error="raised OutOfMemoryError", left=True, idle_for=0)
     assert play(lambda now: ([*waiting([0, 1, 2]), caught], HEARD))[1] is None
     echo = rank(0, cause="peer-lost", error="raised RuntimeError: Connection closed by peer")
@@ -132,7 +134,7 @@ def test_a_clash_below_a_second_launcher_gets_the_fix_for_that():
     assert "launcher: script" in verdict.advice
 
 
-def test_the_first_real_error_wins_over_an_echo_that_came_sooner():
+def test_the_first_real_error_wins_over_a_secondary_one_that_came_sooner():
     def scene(now):
         ranks = [rank(number) for number in range(4)]
         ranks[0] = rank(0, cause="peer-lost", error="raised RuntimeError: Connection closed by peer")
@@ -144,7 +146,7 @@ def test_the_first_real_error_wins_over_an_echo_that_came_sooner():
     assert verdict.summary == "rank 3 on algo-2 raised KeyError at data.py:7: 'x'"
 
 
-def test_echoes_alone_end_the_job_as_what_they_are():
+def test_secondary_errors_alone_end_the_job_as_what_they_are():
     ranks = [rank(0, cause="peer-lost", error="raised RuntimeError: closed"), rank(1), rank(2), rank(3)]
     _, end, verdict = play(lambda now: (ranks, HEARD))
     assert (end, verdict.cause) == (6, "peer-lost")
@@ -177,7 +179,7 @@ def test_ranks_that_never_start_are_not_waited_for_without_end():
     assert (notices, end, verdict.cause, verdict.nodes) == ([180], 240, "rendezvous-timeout", ["algo-2"])
 
 
-def test_a_leader_that_hears_nobody_blames_itself():
+def test_a_leader_that_reaches_nobody_blames_itself():
     facts = {"hosts": ["a", "b", "c"], "procs": 2, "observer": "a", "observer_is_cut_off": False}
     assert node_lost(["b", "c"], False, **facts).ranks == [0, 1]
     assert node_lost(["c"], False, **facts).ranks == [4, 5]

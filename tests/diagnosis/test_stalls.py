@@ -1,3 +1,5 @@
+"""Verdicts on one snapshot of the ranks: who is blamed, and with what strength."""
+
 import json
 import random
 from dataclasses import replace
@@ -139,7 +141,7 @@ def test_a_rank_that_left_after_doing_its_part_is_not_blamed():
     assert judged(ranks) == ("suspicion", "collective-timeout", [])
 
 
-def test_without_a_record_a_hang_is_reported_but_may_not_be_ended():
+def test_without_the_flight_recorder_a_hang_is_reported_but_may_not_be_ended():
     old = {"recorded": False, "positions": None, "pending": False}
     stall = find_stall([rank(0, call="barrier", **old), rank(1, **old)])
     assert (stall.strength, stall.verdict.ranks, stall.may_end) == ("suspicion", [1], False)

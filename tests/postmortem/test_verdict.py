@@ -1,4 +1,4 @@
-"""First causes against their echoes, healthy logs that sound bad, and whose fault it was."""
+"""First causes against secondary errors, healthy logs that sound bad, and whose fault it was."""
 
 import json
 import random
@@ -14,7 +14,7 @@ from orchestrator.postmortem.scan import Scan
 from tests.support.pastes import CUBLAS, LOST, OOM, STEPS, diagnose, event, failed, models, raised, summary, timeout
 
 FAILURES = {
-    "an exception behind its echo": (
+    "an exception behind a secondary error": (
         [*raised(LOST, "[rank0]: "), *raised("KeyError: 'x'", "[rank5]: ")],
         "user-exception",
         [5],
@@ -25,7 +25,11 @@ FAILURES = {
         [2],
     ),
     "an exception with no message": (raised("AssertionError", "[rank2]: "), "user-exception", [2]),
-    "a kill behind its echo": ([*raised(LOST, "[rank8]: "), failed(-9, 3), *summary(-9, 11, 3)], "host-oom", [11]),
+    "a kill behind a secondary error": (
+        [*raised(LOST, "[rank8]: "), failed(-9, 3), *summary(-9, 11, 3)],
+        "host-oom",
+        [11],
+    ),
     "a segfault and a victim's abort": (
         [*summary(-6, 0, 0, title="Failures:"), *summary(-11, 1, 1)],
         "native-crash",
@@ -132,8 +136,8 @@ FAILURES = {
         "cuda-oom",
         [],
     ),
-    "a shell's last word": ([*STEPS, "Killed"], "host-oom", []),
-    "a traceback that was cut off": (raised("")[:3], "unknown", []),
+    "a shell's last line": ([*STEPS, "Killed"], "host-oom", []),
+    "a traceback that was truncated": (raised("")[:3], "unknown", []),
     "one collective with two sizes": ([timeout(0), timeout(1, size=16), timeout(2)], "collective-mismatch", [1]),
     "two ranks that disagree": ([timeout(0), timeout(1, "BROADCAST")], "collective-mismatch", [0, 1]),
     "a pipeline's send and receive": ([timeout(0, "SEND"), timeout(1, "RECV")], "collective-timeout", []),
@@ -223,7 +227,7 @@ FAILURES = {
     "a hang-up that the launcher passes on": (["Sending process 7 closing signal SIGHUP"], "external-signal", []),
     "Composer's launcher": (["ERROR:composer.cli.launcher:Rank 5 crashed with exit code -11."], "native-crash", [5]),
     "Horovod's prefix": (raised(OOM, "Mon Jan 15 09:00:00 2024[12]<stderr>:"), "cuda-oom", [12]),
-    "a last word after a flood": (["1\n" * 200_000 + "Killed"], "host-oom", []),
+    "a last line after a flood": (["1\n" * 200_000 + "Killed"], "host-oom", []),
 }
 
 HEALTHY = {
@@ -248,7 +252,11 @@ HEALTHY = {
     "a spot interruption": ["Interrupted - Training job interrupted", *STEPS, "Completed - Training job completed"],
     "a helper that failed": ["WARNING: git rev-parse returned non-zero exit status 128", *STEPS],
     "a logger's thread that died": [*STEPS, "Exception in thread Thread-3:", *raised("KeyError: 1")],
-    "farewells": [*STEPS, "Training finished", "[rank1]:[W TCPStore.cpp:125] recvValue: Connection was likely closed"],
+    "warnings at shutdown": [
+        *STEPS,
+        "Training finished",
+        "[rank1]:[W TCPStore.cpp:125] recvValue: Connection was likely closed",
+    ],
     "a search for the batch size": [OOM, "AutoBatch: Using batch-size 12", *STEPS],
     "sockets in place of the fabric": ["NCCL WARN NET/OFI open failed. RC: -61", "NCCL INFO Using network Socket"],
     "a node whose SSH came up late": raised("NoValidConnectionsError: port 22", file="/lib/paramiko/client.py"),

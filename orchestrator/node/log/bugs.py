@@ -13,7 +13,7 @@ _ADVICE = "This is a fault of orchestrator itself. Please report it, with the lo
 
 
 class BugReporter:
-    """Warns of each once, as a handler may meet it with every message."""
+    """Logs the agent's own exceptions as warnings, each only once, as a handler may raise one for every message."""
 
     def __init__(self, console: Console, host: str) -> None:
         self._console = console
@@ -27,14 +27,14 @@ class BugReporter:
 
     @contextlib.contextmanager
     def shown(self, task: str) -> Iterator[None]:
-        """The code after the block goes on."""
+        """Warn of any exception from the block, and go on with the code after it."""
         try:
             yield
         except Exception as error:
             self.show(task, error)
 
     def verdict(self, task: str, error: Exception) -> Verdict:
-        """It blames no node, as the machine is not at fault. `task` goes after "could not"."""
+        """Describe a bug, blaming no node, as the machine is not at fault. `task` completes "could not ..."."""
         summary = self._console.redact(f"the agent on {self._host} could not {task}: {type(error).__name__}: {error}")
         stack = "".join(traceback.format_tb(error.__traceback__, limit=-_FRAMES))
         return blame_nodes("unknown", [], summary, stack.splitlines(), _ADVICE)

@@ -1,4 +1,7 @@
-"""Strips control sequences, except for the few that tell a progress bar from a line. Each of those leaves a mark."""
+"""Strips control sequences, except for the few that tell a progress bar from a line.
+
+Each of those becomes a *mark*, one character: RETURN for a carriage return, UP for cursor-up, ERASE for erase-line.
+"""
 
 import re
 
@@ -14,7 +17,7 @@ _INCOMPLETE = re.compile(
 
 
 def mark_controls(text: str) -> str:
-    """Leaves only text, newlines and marks."""
+    """Reduce output to text, newlines and marks."""
     text = text.replace("\r\n", "\n")
     return text if text.replace("\n", "").isprintable() else _CONTROLS.sub(_mark, text)
 
@@ -24,7 +27,7 @@ def without_marks(text: str) -> str:
 
 
 def split_off_incomplete(text: str) -> tuple[str, str]:
-    """The text before a control sequence whose end has not come yet, and that sequence."""
+    """Return the text before a control sequence whose end has not come yet, and that sequence."""
     match = _INCOMPLETE.search(text, text.rfind("\n") + 1)
     return (text[: match.start()], match[0]) if match else (text, "")
 

@@ -1,6 +1,6 @@
 """Splits a program's raw output into clean lines, and thins its progress bars. There is no I/O and no clock here.
 
-Secrets are hidden first, so that nothing which cuts or shows the text afterwards can lay one bare.
+Secrets are hidden first, so that nothing which cuts or shows the text afterwards can expose one.
 
 Every newline then ends a line, which is kept. Only text that the program draws over is a bar's *state*, and may be
 left out. A bar of several rows writes newlines too, and takes them back with cursor-up, in one of two ways:
@@ -28,9 +28,11 @@ _MOVE = re.compile(f"([{MARKS}]+)")
 
 @dataclass
 class _Row:
+    """One row of the terminal that the program thinks it writes to."""
+
     text: str = ""
     redrawn: bool = False  # it began with a carriage return
-    shown: bool = False  # just as it is now
+    shown: bool = False  # it has been shown with exactly this text
 
 
 class LineSplitter:
@@ -46,13 +48,13 @@ class LineSplitter:
         self._row = _Row()
         self._held: list[_Row] = []  # ended by newlines that a bar may still take back
         self._erasing = False  # the bar that drew last erases its rows, so any row may be one of them
-        # A move is judged as a whole, by what follows it, so that it does not matter where a read ends.
+        # A run of marks is applied only when text follows it, so that it does not matter where a read ends.
         self._ups, self._returned, self._erased = 0, False, False
         self._states: dict[int, str] = {}  # the newest that was not shown, by the bar's row from the top
         self._shown_at: dict[int, float] = {}
 
     def feed(self, data: bytes, now: float) -> list[str]:
-        """Returns the lines to show. It takes empty data, too, to show what has been waiting."""
+        """Take more output, and return the lines to show. Call it with empty data, too, to get what was held back."""
         self._now = now
         if data:
             self._written_at = now
@@ -71,7 +73,7 @@ class LineSplitter:
         return lines
 
     def close(self) -> list[str]:
-        """Returns all that is left, with the last state of each bar."""
+        """Return all that is left, with the last state of each bar."""
         # In this order, as half a character must not make the beginning of a secret look like other text.
         self._take(self._filter.close() + self._decoder.decode(b"", final=True))
         self._go_up()
@@ -80,7 +82,7 @@ class LineSplitter:
         return self._lines + [self._secrets.redact(self._states[place]) for place in sorted(self._states)]
 
     def waiting(self) -> list[str]:
-        """The lines that have ended, but are held back."""
+        """Return the lines that have ended, but are held back."""
         return [row.text for row in self._held if not row.shown]
 
     def _take(self, text: str) -> None:
@@ -93,7 +95,7 @@ class LineSplitter:
                 self._write(piece.split("\n"))
 
     def _write(self, texts: list[str]) -> None:
-        """Takes the texts between newlines."""
+        """Write text that has no marks, given as its pieces between newlines."""
         self._go_up()
         if texts[0] and self._returned:
             if self._row.text:
@@ -136,6 +138,7 @@ class LineSplitter:
             self._keep([] if (oldest := self._held.pop(0)).shown else [oldest.text])
 
     def _go_up(self) -> None:
+        """Apply the pending cursor-ups: take rows back if a bar is redrawing them, and otherwise keep them."""
         ups, self._ups = self._ups, 0
         if not ups:
             return
@@ -156,7 +159,7 @@ class LineSplitter:
         self._row = _Row()
 
     def _release(self, lines: list[str] | None = None) -> None:
-        """Keeps the rows that were held, and the lines that follow them."""
+        """Keep the rows that were held, and the lines that follow them."""
         if self._held or lines is not None:
             self._keep(self.waiting() + (lines or []))
             self._held.clear()
@@ -172,7 +175,7 @@ class LineSplitter:
             self._states[place] = row.text.rstrip()
 
     def _show_standing_state(self) -> None:
-        """Shows where a bar has stalled. Should a newline end it as it is, it is not shown again."""
+        """Show where a bar has stalled. Should a newline end it as it is, it is not shown again."""
         row = self._row
         if (row.redrawn or self._returned) and row.text.strip() and not row.shown and self._is_due(0):
             self._states.pop(0, None)

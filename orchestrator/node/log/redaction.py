@@ -1,4 +1,4 @@
-"""Hides the values of secrets, in a whole text or in one that comes in pieces."""
+"""Hides the values of secrets, in a complete text or in one that comes in pieces."""
 
 import json
 from collections.abc import Iterable
@@ -15,6 +15,8 @@ Span = tuple[int, int]
 
 
 class Secrets:
+    """The values that must not appear in the log. It is false while there are none."""
+
     def __init__(self) -> None:
         self._parts: list[str] = []
 
@@ -22,7 +24,7 @@ class Secrets:
         return bool(self._parts)
 
     def hide(self, values: Iterable[str]) -> None:
-        """Sets the values to hide. Each line of one is hidden by itself, also as `repr` and JSON spell it."""
+        """Set the values to hide. Each line of one is hidden by itself, also as `repr` and JSON spell it."""
         lines = {line.strip() for value in values for line in value.splitlines()}
         spellings = {
             spelling
@@ -33,7 +35,7 @@ class Secrets:
         self._parts = [part for text in spellings if len(part := without_marks(mark_controls(text))) >= _SHORTEST]
 
     def redact(self, text: str) -> str:
-        """Hides the secrets in a text. As it may have been cut short, the beginning of one at its end is hidden too."""
+        """Hide the secrets in a text. As it may have been truncated, the beginning of one at its end is hidden too."""
         marked = mark_controls(text)
         bare = without_marks(marked)
         spans = self.find(bare)
@@ -46,7 +48,7 @@ class Secrets:
         return replace(verdict, summary=summary, advice=advice, evidence=evidence)
 
     def find(self, text: str) -> list[Span]:
-        """Every place of every secret, also those that overlap."""
+        """Return every place of every secret, also those that overlap."""
         spans = []
         for part in self._parts:
             start = -1
@@ -55,7 +57,7 @@ class Secrets:
         return spans
 
     def find_beginning(self, text: str) -> int:
-        """Where the longest ending starts that more text could make a secret of. With none, the text's length."""
+        """Return where the longest suffix starts that more text could make a secret of, or else the text's length."""
         first = len(text)
         for part in self._parts:
             start = text.find(part[0], max(0, len(text) - len(part) + 1), first)
@@ -90,14 +92,14 @@ class SecretFilter:
         return passed + self.close() if len(self.held) > len(bare) - end + _MOST_MARKS else passed
 
     def close(self) -> str:
-        """Gives up waiting, and hides what is held."""
+        """Stop waiting, and return what was held back, hidden."""
         rest = _cover(self.held, [(0, len(self.held))], self._covered) if self.held else ""
         self.held, self._covered = "", 0
         return rest
 
 
 def _cover(text: str, spans: list[Span], covered: int = 0) -> str:
-    """Replaces spans that were counted without the marks, and keeps the marks. The first `covered` characters go."""
+    """Hide spans that were counted without the marks, and keep the marks. The first `covered` characters go."""
     if not spans and not covered:
         return text
     merged = [[0, covered]]

@@ -26,13 +26,16 @@ class OutputRelay:
         self._console = console
         self._tail: deque[str] = deque(maxlen=_TAIL)
         self._splitters = {pipe: LineSplitter(console.secrets) for pipe in pipes}
-        self._lock = threading.Lock()  # for the two above
-        self._wanted = threading.Event()
+        self._lock = threading.Lock()  # guards the tail and the splitters
+        self._wanted = threading.Event()  # set once somebody waits for the output, which ends the gathering
         self._thread = threading.Thread(target=self._read, args=(pipes,), daemon=True)
         self._thread.start()
 
     def tail(self, timeout: float = 0.3) -> list[str]:
-        """The last lines, less NCCL's notes. It waits only briefly, as the program's children may hold the pipes."""
+        """Return the last lines, without NCCL's INFO lines.
+
+        It waits only briefly for the pipes to close, as the program's children may hold them open.
+        """
         self._wanted.set()
         self._thread.join(timeout)
         with self._lock:
@@ -40,7 +43,7 @@ class OutputRelay:
         return [line[:_TAIL_WIDTH] for line in _without_nccl_info(lines)[-_TAIL:]]
 
     def finish(self) -> None:
-        """Once its writers are gone, waits until all that they wrote has been passed on."""
+        """Wait until all output has been passed on. Call it once the writers are gone."""
         self._wanted.set()
         self._thread.join(60)
 
@@ -71,11 +74,12 @@ class OutputRelay:
 
 
 def _without_nccl_info(lines: list[str]) -> list[str]:
-    """AWS's images set NCCL_DEBUG=INFO, and NCCL then prints dozens of lines after the error that ends a rank."""
+    """Drop NCCL's INFO lines. AWS's images turn them on, and dozens then follow the error that ends a rank."""
     return [line for line in lines if "NCCL INFO" not in line or not _NCCL_INFO.match(line)]
 
 
 def _make_room(pipe: int) -> bool:
+    """Enlarge a pipe's buffer, and return whether that worked."""
     with contextlib.suppress(OSError, AttributeError):  # only Linux can, and only within the user's allowance
         return bool(fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_ROOM))
     return False

@@ -1,6 +1,7 @@
-"""torchrun, started early: it imports torch while the agent does other things, and then reads its orders from stdin.
+"""Imports torchrun ahead of time, while the agent does other things, and runs it once its settings arrive.
 
-With `--standby` it is for a restart that may never come, and imports only while a core is free. This file stands alone.
+The settings are one line of JSON, on stdin or on the file descriptor that is given as the argument. With `--standby`
+the process is for a restart that may never come, and imports only while a core is free. This file stands alone.
 """
 
 import gc
@@ -36,7 +37,7 @@ def main() -> None:
 
 
 def _import_torchrun() -> Any:
-    gc.disable()  # the import makes next to no garbage, and is quicker without the searches for it
+    gc.disable()  # the import makes next to no garbage, and is quicker without collections
     from torch.distributed.run import main as torchrun
 
     gc.freeze()
@@ -45,6 +46,8 @@ def _import_torchrun() -> Any:
 
 
 def _wait_as_standby() -> str:
+    """Import torchrun at the lowest priority, and return the line of settings when it comes."""
+
     def import_in_idle_time() -> None:
         if sys.platform == "linux":  # where a priority is one thread's own, so that the ranks will not inherit it
             os.nice(_LOWEST_PRIORITY)
@@ -55,7 +58,7 @@ def _wait_as_standby() -> str:
     importing.start()
     line = sys.stdin.readline()
     _set_session_priority(0)
-    if line and importing.is_alive():  # a priority cannot be raised again, so it starts afresh
+    if line and importing.is_alive():  # a priority cannot be raised again, so the process starts afresh
         with tempfile.TemporaryFile("w+") as settings:
             settings.write(line)
             settings.seek(0)
@@ -65,7 +68,10 @@ def _wait_as_standby() -> str:
 
 
 def _set_session_priority(niceness: int) -> None:
-    """Outside containers, Linux shares the cores among sessions first. It allows a change ten times a second."""
+    """Set the niceness of this session, as outside containers Linux shares the cores among sessions first.
+
+    Linux allows a change only ten times a second, hence the retries.
+    """
     for _ in range(20):
         try:
             with open("/proc/self/autogroup", "w") as session:
@@ -78,7 +84,7 @@ def _set_session_priority(niceness: int) -> None:
 
 
 def _wait_for_store(host: str, port: int) -> None:
-    """torch's own client waits half a second or more between tries."""
+    """Wait until the leader's TCPStore listens. torch's own client would wait half a second or more between tries."""
     deadline = time.monotonic() + _STORE_DEADLINE
     while time.monotonic() < deadline:
         try:
@@ -89,6 +95,7 @@ def _wait_for_store(host: str, port: int) -> None:
 
 
 def _end_with_the_agent() -> None:
+    """Exit when stdin closes."""
     os.read(0, 1)
     os._exit(1)
 

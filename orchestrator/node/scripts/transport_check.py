@@ -49,6 +49,7 @@ def main() -> None:
 
 
 def _note(**progress: Any) -> None:
+    """Write this rank's stage to a file beside the script, for the agent to read."""
     path = f"{os.path.dirname(os.path.abspath(__file__))}/stage-{os.environ['LOCAL_RANK']}"
     with open(f"{path}.new", "w") as file:
         json.dump(progress, file)

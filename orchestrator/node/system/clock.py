@@ -11,9 +11,9 @@ _LONGEST_STEP = 2.0
 
 
 class Clock:
-    """Seconds during which this agent was running. After a freeze, it must not blame the others for the silence.
+    """Counts the seconds during which this agent ran, so that after a freeze it blames no other node for the silence.
 
-    Somebody reads it at least once a second.
+    It must be read at least once a second, as a long gap between two readings is taken for a freeze.
     """
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Clock:
 
 
 class Wakeup:
-    """Wakes one waiter, even if it rang before the wait began."""
+    """Wakes one waiter, even if it was set before the wait began."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
@@ -37,6 +37,7 @@ class Wakeup:
         self._event.set()
 
     async def wait(self, seconds: float) -> None:
+        """Wait until it is set, or for at most `seconds`."""
         timer = asyncio.get_running_loop().call_later(seconds, self._event.set)
         try:
             await self._event.wait()
@@ -46,6 +47,7 @@ class Wakeup:
 
 
 async def cancel(task: "asyncio.Future[Any] | None") -> None:
+    """Cancel a task and wait for it to end. Any other exception that it ended with is raised."""
     if task:
         task.cancel()
         await asyncio.wait([task])
@@ -54,7 +56,7 @@ async def cancel(task: "asyncio.Future[Any] | None") -> None:
 
 
 async def wait_for(awaitable: Awaitable[T], seconds: float) -> T:
-    """Like asyncio's, which before Python 3.12 loses a cancellation that comes together with the result."""
+    """Do what asyncio.wait_for does, which before Python 3.12 loses a cancellation that comes with the result."""
     task = asyncio.ensure_future(awaitable)
     try:
         await asyncio.wait([task], timeout=seconds)

@@ -1,4 +1,4 @@
-"""Listing, copying and moving files, never over anything that is there."""
+"""Lists, copies and moves files, never over anything that is there."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ class FolderContents:
 
 
 def list_files(folder: Path) -> list[str]:
-    """Files and links. No link is followed."""
+    """Return the relative paths of the files and links below a folder. No link is followed."""
     found = []
     for parent, folders, files in os.walk(folder):
         links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
@@ -32,7 +32,7 @@ def list_folders(folder: Path) -> set[str]:
 
 
 def contents_of(source: Path) -> FolderContents:
-    """Without SageMaker's markers and the agent's own folder."""
+    """Return what a copy of a file or folder would hold, without SageMaker's markers and the agent's own folder."""
     contents = FolderContents()
     pending = [(source, set(source.parent.resolve().joinpath("x").parents))]
     for path, above in pending:
@@ -61,13 +61,14 @@ def is_free(path: Path) -> bool:
 
 
 def free_name(path: Path) -> Path:
+    """Append underscores to a path until nothing has that name."""
     while os.path.lexists(path):
         path = path.with_name(f"{path.name}_")
     return path
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """A copy that fails leaves no part behind."""
+    """Copy a file, making its folder. A copy that fails leaves no partial file."""
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         shutil.copy2(source, target)
@@ -77,7 +78,7 @@ def copy_file(source: Path, target: Path) -> None:
 
 
 def replace_link(link: Path) -> list[str]:
-    """Puts a copy of its target in its place. Returns what had to be left out, which may be the link itself."""
+    """Replace a link with a copy of its target. Return what had to be left out, which may be the link itself."""
     contents = contents_of(link)
     with tempfile.TemporaryDirectory(dir=link.parent) as folder:
         copy = Path(folder, "copy")

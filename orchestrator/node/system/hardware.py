@@ -18,7 +18,7 @@ _DRIVER = Path("/proc/driver/nvidia/version")
 
 
 async def list_gpus(children: ProcessManager) -> list[str]:
-    """The index or UUID of each GPU that ranks may use. Raises OSError if there are GPUs and their driver fails."""
+    """Return the index or UUID of each GPU that ranks may use. Raises OSError if GPUs exist and the driver fails."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible in ("", "-1") or not shutil.which("nvidia-smi"):
         return []
@@ -30,7 +30,7 @@ async def list_gpus(children: ProcessManager) -> list[str]:
 
 
 async def gpu_use(children: ProcessManager, gpus: list[str]) -> list[float] | None:
-    """From 0 to 1 for each GPU, or None if it cannot be read."""
+    """Return each GPU's utilization from 0 to 1, or None if it cannot be read."""
     query = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", f"--id={','.join(gpus)}"]
     with contextlib.suppress(OSError, ValueError):
         exit_code, answer = await children.capture(query, 5)
@@ -54,14 +54,14 @@ def describe_efa() -> str:
 
 
 def efa_defaults(variables: Mapping[str, str], folder: Path) -> dict[str, str]:
-    """Fork support for a step with these variables and working folder, unless they have decided otherwise."""
+    """Return the variable that turns on fork support, unless a step's variables or NCCL's files decide otherwise."""
     users_file = folder / (variables.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"))
     chosen = {**_nccl_conf(users_file), **variables}
     return {} if FORK_SAFE in chosen or wants_huge_pages(chosen) else {FORK_SAFE: "1"}
 
 
 def _nccl_conf(users_file: Path) -> dict[str, str]:
-    """NCCL sets the variables of these files before it loads libfabric."""
+    """Read the variables that NCCL sets from its configuration files, before it loads libfabric."""
     variables: dict[str, str] = {}
     for file in (Path("/etc/nccl.conf"), users_file):
         with contextlib.suppress(OSError):
@@ -70,7 +70,7 @@ def _nccl_conf(users_file: Path) -> dict[str, str]:
 
 
 def cuda_compat_folder(compat: Path = _COMPAT, driver: Path = _DRIVER) -> Path | None:
-    """The image's own driver libraries, if they are newer than the host's driver. They do not suit every GPU."""
+    """Return the image's own driver libraries, if they are newer than the host's. They do not suit every GPU."""
     if os.environ.get(COMPAT_SWITCH, "").lower() in ("0", "false", "no", "off"):
         return None
     try:
@@ -100,7 +100,7 @@ def free_bytes(folder: Path | str) -> int | None:
 
 
 def out_of_memory_kills() -> int | None:
-    """How many processes the kernel has killed for memory since it booted."""
+    """Return how many processes the kernel has killed for memory since it booted."""
     try:
         match = re.search(r"^oom_kill ([0-9]+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
     except OSError:
@@ -109,6 +109,7 @@ def out_of_memory_kills() -> int | None:
 
 
 def network_bytes(interface: str) -> int | None:
+    """Return the bytes that an interface has received and sent."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/net/dev").read_text().splitlines():
             name, _, counters = line.partition(":")

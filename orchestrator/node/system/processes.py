@@ -1,4 +1,4 @@
-"""The agent's descendants: starting, finding, reaping and ending them."""
+"""Starts, finds, reaps and ends the agent's descendants."""
 
 import asyncio
 import contextlib
@@ -18,16 +18,18 @@ _KILL_TIMEOUT = 60.0
 
 @dataclass(frozen=True)
 class Child:
+    """A process that the agent has started."""
+
     process: "subprocess.Popen[bytes]"
     output: int  # a pipe, which the caller closes
     exited: "asyncio.Future[int]"
 
 
 class ProcessManager:
-    """Every process is started here, as one reaper must serve both them and the orphans that fall to the agent."""
+    """Starts and reaps every child of the agent, as one reaper must serve both them and the orphans that it adopts."""
 
     def __init__(self) -> None:
-        self.own: set[int] = set()  # those that work for the agent, and so outlive an attempt
+        self.own: set[int] = set()  # the pids of those that work for the agent, and so outlive an attempt
         self._running: dict[int, Child] = {}
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         if sys.platform == "linux" and os.getpid() != 1:
@@ -44,6 +46,7 @@ class ProcessManager:
         *,
         stdin: int = subprocess.DEVNULL,
     ) -> Child:
+        """Start a command in a session of its own, with its stdout and stderr on one pipe."""
         output, writer = os.pipe()
         try:
             process = subprocess.Popen(
@@ -64,7 +67,10 @@ class ProcessManager:
         environment: Mapping[str, str] | None = None,
         is_own: bool = False,
     ) -> tuple[int, str]:
-        """The exit code and output of a short command. Raises OSError if it cannot start."""
+        """Run a short command, and return its exit code and output. Raises OSError if it cannot start.
+
+        It is killed after `seconds`. With `is_own`, it is listed in `own` while it runs.
+        """
         child = self.start(command, environment)
         reading = asyncio.ensure_future(asyncio.to_thread(_read_all, child.output))
         self.own |= {child.process.pid} if is_own else set()
@@ -81,9 +87,9 @@ class ProcessManager:
         )
 
     async def kill_all(self, exclude: Callable[[], Collection[int]] = tuple) -> list[int]:
-        """Returns those that would not die. The descendants of the spared are spared too.
+        """Kill every descendant except those in `exclude` and their descendants, and return those that would not die.
 
-        `sparing` is asked anew for each round of kills, as an upload may start between two.
+        `exclude` is called anew for each round of kills, as an upload may start between two.
         """
         deadline = asyncio.get_running_loop().time() + _KILL_TIMEOUT
         for pid in self._running.keys() - set(exclude()):  # all that can be done where there is no /proc
@@ -109,7 +115,7 @@ def send_signal(pid: int, number: int) -> None:
 
 
 def read_stat(path: str) -> tuple[str, list[str]] | None:
-    """The name, and the fields from the state on, of a /proc stat file. None once the process is gone."""
+    """Return the name, and the fields from the state on, of a /proc stat file, or None once the process is gone."""
     try:
         with open(path, errors="replace") as file:
             head, _, rest = file.read().rpartition(")")
@@ -119,7 +125,7 @@ def read_stat(path: str) -> tuple[str, list[str]] | None:
 
 
 def is_running(pid: int) -> bool:
-    """False for a zombie, and where there is no /proc."""
+    """Whether a process exists and is no zombie. It is always False where there is no /proc."""
     stat = read_stat(f"/proc/{pid}/stat")
     return stat is not None and stat[1][0] not in "ZX"
 
@@ -130,14 +136,14 @@ def is_sleeping(thread: int) -> bool:
 
 
 def disposition(pid: int, number: int) -> Literal["caught", "ignored", "default"]:
-    """What a process does with a signal."""
+    """Return what a process does with a signal."""
     stat = read_stat(f"/proc/{pid}/stat")
     ignored, caught = (int(mask) >> (number - 1) & 1 for mask in (stat[1][30:32] if stat else "00"))
     return "caught" if caught else "ignored" if ignored else "default"
 
 
 def program_of(pid: int) -> str:
-    """The name of its executable, or nothing."""
+    """Return the name of a process's executable, or an empty string."""
     try:
         return Path(os.readlink(f"/proc/{pid}/exe")).name
     except OSError:
@@ -149,7 +155,7 @@ def is_shell(pid: int) -> bool:
 
 
 def ancestors(pid: int) -> list[int]:
-    """Its parent first."""
+    """Return a process's parent, then the parent of that, and so on."""
     found = [pid]
     while stat := read_stat(f"/proc/{found[-1]}/stat"):
         found.append(int(stat[1][1]))
@@ -157,7 +163,7 @@ def ancestors(pid: int) -> list[int]:
 
 
 def family_tree() -> dict[int, list[int]]:
-    """The children of each process."""
+    """Return the children of each process."""
     tree: dict[int, list[int]] = {}
     for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
         if name.isdigit() and (stat := read_stat(f"/proc/{name}/stat")):
@@ -174,7 +180,7 @@ def descendants(pid: int, exclude: Collection[int] = (), tree: Mapping[int, list
 
 
 def open_files(pid: int) -> dict[str, str]:
-    """What each of a process's descriptors points to, by its path in /proc."""
+    """Return what each of a process's descriptors points to, by its path in /proc."""
     found = {}
     with contextlib.suppress(OSError):
         for entry in os.scandir(f"/proc/{pid}/fd"):
@@ -184,12 +190,12 @@ def open_files(pid: int) -> dict[str, str]:
 
 
 def open_for_writing(folder: Path) -> set[str]:
-    """The files below a folder that any of the agent's descendants has open for writing."""
+    """Return the files below a folder that any of the agent's descendants has open for writing."""
     return set(writers_in(folder))
 
 
 def writers_in(folder: Path) -> dict[str, int]:
-    """A descendant that has it open, for each file below a folder that is open for writing."""
+    """Map each file below a folder that is open for writing to a descendant of the agent that has it open."""
     prefix = f"{folder.resolve()}/"
     writers: dict[str, int] = {}
     for pid in descendants(os.getpid()):

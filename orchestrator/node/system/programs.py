@@ -9,25 +9,25 @@ from pathlib import Path
 
 from orchestrator.node.failure import failure
 
-# The carriage return ends up in the name of the interpreter, or in an option of a shell. Other programs may bear it.
+# The CR ends up in the name of the interpreter, or in an option of a shell. Other programs may tolerate it.
 _CRLF_SHEBANG = re.compile(rb"#![ \t]*(?:\S+|\S*/env[ \t]+[^-\s].*|\S*/(?:ba|da|k|z)?sh[ \t].*)\r\n")
 
 
 def find_program(name: str, folder: Path, environment: dict[str, str]) -> str | None:
-    """On the path, or else in the job's folder."""
+    """Find a program on the PATH, or else in the job's folder."""
     on_path = None if os.sep in name else shutil.which(name, path=environment.get("PATH"))
     return on_path or (str(folder / name) if (folder / name).is_file() else None)
 
 
 def check_shebang(program: str, name: str, host: str) -> None:
-    """Raises JobFailure for a script that cannot start, as what the system would say of it is misleading."""
+    """Raise JobFailure for a script whose #! line ends in CRLF, as the system's own error for that is misleading."""
     with contextlib.suppress(OSError), open(program, "rb") as file:
         if _CRLF_SHEBANG.fullmatch(file.readline(256)):
             raise failure("launch-failed", host, f"{name} cannot start, as its #! line has Windows line endings")
 
 
 def torch_version() -> str:
-    """Without importing it. Empty where there is none."""
+    """Return torch's version without importing it, or an empty string if there is no torch."""
     importlib.invalidate_caches()
     spec = importlib.util.find_spec("torch")
     if not spec or not spec.origin:

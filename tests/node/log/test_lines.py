@@ -1,3 +1,5 @@
+"""Splitting raw output into lines, and thinning progress bars."""
+
 import gc
 import re
 import tracemalloc

@@ -1,3 +1,5 @@
+"""Secrets stay hidden, however the output is split, cut or spelled."""
+
 import json
 import re
 from random import Random

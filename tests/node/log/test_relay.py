@@ -1,3 +1,5 @@
+"""Passing a program's pipes on to the log."""
+
 import os
 
 from orchestrator.node.log import relay as relay_module

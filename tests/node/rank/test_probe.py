@@ -30,7 +30,7 @@ if __name__ == "__main__":
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs a script plainly or under the probe. Gives what came out, and what the probe said last."""
+    """Run a script plainly or under the probe, and return its output and the probe's last message."""
     with tempfile.TemporaryDirectory() as short, socket.socket(socket.AF_UNIX) as agent:
         site = install_probe(Path(short))
         Path(short, "settings.json").write_text(json.dumps({"log_folder": short, "store_port": 0, "job": None}))

@@ -1,4 +1,15 @@
-"""The probe's connection to the agent, and the thread that answers its questions."""
+"""The probe's connection to the agent, and the thread that answers the agent's requests.
+
+A request is a line of words. Each asks for fields of the answer, which is a line of JSON:
+
+    status    `status`: the Flight Recorder's counters. Every answer has it
+    stack     `stack`, `held_for` and more: where the main thread is, and whether it runs Python
+    record    `positions` and `whole_record`: where the rank stands in each group
+    threads   no field: every thread's stack is written to a file
+
+Unasked, the probe sends a hello with `role`, and then `thread`, `has_torch`, `joining` (before init_process_group),
+`status` (after it, and after the first collective), `reaped` (a child has exited) and `ended`.
+"""
 
 import _socket
 import _thread
@@ -19,11 +30,13 @@ from .recorder import FlightRecorder
 from .stacks import StackProgress, describe_thread
 
 _GPU_CATCH_UP_TIMEOUT = 1.0  # for the GPU, and NCCL's watchdog, to get to the last collective
-_STILL_AFTER = 0.4
+_STILL_AFTER = 0.4  # seconds without a collective, after which the main thread's progress is followed
 _POLL_WITHOUT_A_GROUP = 2000  # milliseconds
 
 
 class Probe:
+    """Reports on this process. The hooks call the `report_` methods, and a thread of its own polls and answers."""
+
     def __init__(self) -> None:
         self.recorder = FlightRecorder()
         self._socket: _socket.socket | None = None
@@ -31,6 +44,7 @@ class Probe:
         os.register_at_fork(after_in_child=self._disconnect)
 
     def connect(self) -> None:
+        """Connect to the agent and start the thread. Call it from the main thread."""
         self._polls = self._waits = 0
         self._counters, self._moved_at = None, time.monotonic()
         self._progress: StackProgress | None = None
@@ -58,7 +72,7 @@ class Probe:
         self._send({"has_torch": True})
 
     def report_joining(self, arguments: Mapping[str, Any]) -> None:
-        """Takes the arguments of init_process_group."""
+        """Report that this process is about to call init_process_group, with these arguments."""
         backend = str(arguments.get("backend") or "").lower()
         if backend == "fake":  # stands in for a group, in a process that is no rank
             return
@@ -75,15 +89,18 @@ class Probe:
             self._send({"status": self.recorder.status()})
 
     def report_reaped(self, result: tuple[int, int]) -> None:
+        """Report the result of os.waitpid, as only a rank's launcher learns how that rank ended."""
         if result[0] and self._socket:
             self._send({"reaped": result[0], "exit_code": os.waitstatus_to_exitcode(result[1])})
-            while os.path.exists(
-                f"{AGENT_FOLDER}/hold-{os.getpid()}"
-            ):  # the job is stopping, and other ranks still save
+            # The agent holds a launcher here while the job is stopping and its other ranks still save.
+            while os.path.exists(f"{AGENT_FOLDER}/hold-{os.getpid()}"):
                 time.sleep(0.05)
 
     def report_end(self, final: bool = False, **ending: Any) -> None:
-        """`final` says that this is the command itself, and that all of how its main code ended is known."""
+        """Stop the thread, and send the last message, with the fields from `endings.py`.
+
+        `final` says that this is the command itself, and that all of how its main code ended is known.
+        """
         if not self._connection() or self._stopping:
             return
         # A thread that is inside torch while the interpreter shuts down aborts the process.
@@ -122,13 +139,13 @@ class Probe:
             os.close(pipe)
 
     def _disconnect(self) -> None:
-        """In a forked child, so that the agent sees the connection end with the process that it belongs to."""
+        """Close the socket in a forked child, so that the agent sees it end with the process that owns it."""
         if connection := self._connection():
             connection.close()
         self._socket = None
 
     def _connection(self) -> _socket.socket | None:
-        """None also once the script has closed all its files, as their numbers may since be its own."""
+        """Return the socket, or None if there is none or the script has closed it and may have reused its number."""
         if connection := self._socket:
             with contextlib.suppress(OSError):
                 if os.fstat(connection.fileno()).st_ino == self._socket_inode:
@@ -144,7 +161,7 @@ class Probe:
         with contextlib.suppress(OSError):
             self._send({"thread": _thread.get_native_id()})
             while not self._stopping:
-                # Uneven, so that the looks do not fall in step with the training loop.
+                # Uneven, so that the polls do not fall in step with the training loop.
                 pause = 75 + time.monotonic_ns() // 1000 % 100 if self._joined else _POLL_WITHOUT_A_GROUP
                 ready = dict(poller.poll(pause))
                 if self._connection() is not connection:
@@ -160,6 +177,7 @@ class Probe:
         self._serving.release()
 
     def _poll(self, request: bytes) -> None:
+        """Read the counters, and answer the request if there is one."""
         status = self.recorder.status()
         self._polls += 1
         self._waits += status["pending"]
@@ -183,13 +201,13 @@ class Probe:
         self._send(answer)
 
     def _final_status(self, is_clean: bool) -> dict[str, Any]:
+        """Return the last status, with the positions where they are needed and safe to read."""
         recorder, deadline = self.recorder, time.monotonic() + _GPU_CATCH_UP_TIMEOUT
         status = recorder.status()
-        # Gloo tells of a rank that left by failing, so a clean end needs the record only to tell groups apart.
+        # Gloo tells of a rank that left by failing, so a clean end needs the entries only to tell groups apart.
         needed = status["backend"] == "nccl" or status["groups"] > (1 if is_clean else 0)
-        is_safe = (
-            is_clean or status["backend"] != "nccl" or not status["pending"]
-        )  # after a CUDA error, a query may hang
+        # After a CUDA error, a query may hang.
+        is_safe = is_clean or status["backend"] != "nccl" or not status["pending"]
         if not (needed and is_safe and status["recorded"]):
             return {"status": status}
         while True:

@@ -1,4 +1,4 @@
-"""How the main code ended, as fields of the probe's last message. A clean end has none."""
+"""Describes how the main code ended, as fields of the probe's last message. A clean end has none."""
 
 import contextlib
 import sys
@@ -14,7 +14,7 @@ def of_exception(error: BaseException) -> dict[str, Any]:
 
 
 def of_exit(code: object, stack: Stack, handling: BaseException | None) -> dict[str, Any]:
-    """For sys.exit with an error. If the script was `handling` an exception, that is what it exits for."""
+    """Describe a sys.exit with an error. If the script was `handling` an exception, that is what it exits for."""
     return {
         "exit": code if isinstance(code, int) else 1,
         "message": "" if isinstance(code, int) else str(code),
@@ -24,7 +24,7 @@ def of_exit(code: object, stack: Stack, handling: BaseException | None) -> dict[
 
 
 def note_exit(code: object) -> None:
-    """A wrapper such as multiprocessing's exits once more with the same code, and knows less."""
+    """Remember a sys.exit. The first counts, as a wrapper such as multiprocessing's repeats it and knows less."""
     if code is None or code == 0:
         _noted_exit.clear()
     elif not _noted_exit or sys.exc_info()[1]:
@@ -32,7 +32,7 @@ def note_exit(code: object) -> None:
 
 
 def at_exit() -> dict[str, Any]:
-    """What an atexit hook can tell."""
+    """Describe the ending as far as an atexit hook can tell it."""
     error = getattr(sys, "last_value", None)
     return of_exception(error) if error else _noted_exit
 
@@ -50,6 +50,7 @@ def raised_at(error: BaseException) -> Stack:
 
 
 def _chain(error: BaseException | None) -> list[str]:
+    """Return the text of an exception, and then of those that caused it."""
     chain: list[str] = []
     while error is not None and len(chain) < 4:
         chain.append(type(error).__name__)

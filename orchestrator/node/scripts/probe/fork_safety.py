@@ -17,6 +17,6 @@ def wants_huge_pages(variables: Mapping[str, str]) -> bool:
 
 
 def unset_for_huge_pages() -> None:
-    """For a script that asks for them itself, after the agent has set its variables and before NCCL starts."""
+    """Drop our default if the script has asked for huge pages, after the agent set it and before NCCL starts."""
     if wants_huge_pages(os.environ) and not user_launcher.settings()["user_set_fork_safe"]:
         os.environ.pop(FORK_SAFE, None)

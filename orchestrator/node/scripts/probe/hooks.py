@@ -24,14 +24,13 @@ _COUNT_TRANSFERS_EVERY = 0.3
 def install(probe: "Probe") -> None:
     when_torch_is_imported(lambda: _report_joining(probe))
     sys.exit = observed(sys.exit, before=lambda code=None: endings.note_exit(code))
-    # Only a rank's launcher learns how it ended.
     os.waitpid = observed(os.waitpid, after=probe.report_reaped)
     for name in _TRANSFERS:
         setattr(socket.socket, name, observed(getattr(socket.socket, name), after=_count_as_io))
 
 
 def observed(function: Any, before: Any = None, after: Any = None) -> Any:
-    """Calls `before` with the arguments and `after` with the result. It shows in no traceback."""
+    """Wrap a function to call `before` with its arguments and `after` with its result, unseen in any traceback."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -50,7 +49,7 @@ def observed(function: Any, before: Any = None, after: Any = None) -> Any:
 
 
 def on_first_call(owner: Any, names: Sequence[str], action: Callable[[], None]) -> None:
-    """The hooks are gone after that, so these methods may be on a hot path."""
+    """Run `action` when one of these methods is first called. That removes the hooks, so they may be on a hot path."""
     originals = {name: vars(owner)[name] for name in names}
 
     def before(*_: Any, **__: Any) -> None:
@@ -70,6 +69,7 @@ def when_torch_is_imported(action: Callable[[], None]) -> None:
 
 
 def patch_c10d(name: str, wrap: Callable[[Any], Any]) -> None:
+    """Wrap a function of torch.distributed, in both modules that have it."""
     wrapped = wrap(getattr(sys.modules[C10D], name))
     for module in (sys.modules[C10D], sys.modules["torch.distributed"]):
         if hasattr(module, name):
@@ -78,7 +78,10 @@ def patch_c10d(name: str, wrap: Callable[[Any], Any]) -> None:
 
 @contextlib.contextmanager
 def no_lazy_imports() -> Iterator[None]:
-    """A dump of stacks asks for torch._inductor, which would import seconds' worth of modules behind the script."""
+    """Turn off torch's lazy imports for this thread.
+
+    A dump of stacks asks for torch._inductor, which would import seconds' worth of modules behind the script.
+    """
     torch, thread = vars(sys.modules["torch"]), _thread.get_ident()
     lazy = torch["__getattr__"]
 
@@ -95,6 +98,8 @@ def no_lazy_imports() -> Iterator[None]:
 
 
 class _ImportHook:
+    """A finder for sys.meta_path that runs an action once torch.distributed has been imported."""
+
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
 
@@ -123,11 +128,14 @@ def _report_joining(probe: "Probe") -> None:
 
 
 def _count_as_io(moved: object) -> None:
-    """The kernel counts a process's reads and writes, but not its send and recv. A write to nowhere stands for them."""
+    """Make a socket's traffic count as activity, by a write to /dev/null.
+
+    The kernel counts a process's reads and writes, but not its send and recv.
+    """
     global _counted_at
     if moved == b"" or moved == 0 or time.monotonic() - _counted_at < _COUNT_TRANSFERS_EVERY:
         return
-    # wandb's threads ask its service for news all the time.
+    # wandb's threads poll its service all the time.
     if not any("/wandb/" in file for file, _, _ in frames_from(sys._getframe())):
         _counted_at = time.monotonic()
         with open(os.devnull, "wb", buffering=0) as nowhere:

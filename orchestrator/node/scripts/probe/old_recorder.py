@@ -14,6 +14,8 @@ from .positions import read_positions
 
 
 class OldFlightRecorder:
+    """Reads the dumps of these releases, until the script makes a call after which that is unsafe."""
+
     SIZE = "500"  # entries; they are unpickled in Python
 
     def __init__(self) -> None:
@@ -37,7 +39,7 @@ class OldFlightRecorder:
     def read(
         self, groups: Mapping[str, Sequence[int]], rank: int, numbers: Mapping[str, int], has_sent: bool
     ) -> dict[str, Any]:
-        """`numbers` has each living group's count of operations."""
+        """Return the rank's positions. `numbers` has each living group's count of operations."""
         with no_lazy_imports():
             dump = _unpickle(self._torch._dump_nccl_trace())
         names = [name for name, _ in self._groups]
@@ -48,7 +50,7 @@ class OldFlightRecorder:
             self._give_up("collectives of uneven sizes")
 
     def _give_up(self, what: str) -> None:
-        self.why_unreadable = f"before torch 2.5, its record of collectives cannot be read safely after {what}"
+        self.why_unreadable = f"before torch 2.5, the Flight Recorder cannot be read safely after {what}"
 
 
 def read_old_record(
@@ -59,7 +61,10 @@ def read_old_record(
     rank: int,
     has_sent: bool,
 ) -> dict[str, Any]:
-    """`names` has the groups in the order that they were made."""
+    """Convert an old dump's entries to the newer form, and return the positions in them.
+
+    `names` has the groups in the order that they were made.
+    """
     entries = []
     for index, entry in enumerate(dump.get("entries", []) if isinstance(dump, dict) else dump):
         name = names[entry["pg_id"]] if entry["pg_id"] < len(names) else ""
@@ -79,9 +84,12 @@ def read_old_record(
 
 
 def _unpickle(data: bytes) -> Any:
+    """Load a dump whose strings may be garbled, and so not valid UTF-8."""
     import pickle
 
     class Tolerant(pickle._Unpickler):
+        """Replaces the bytes of a string that do not decode."""
+
         def load_text(self: Any) -> None:
             self.append(self.read(int.from_bytes(self.read(4), "little")).decode(errors="replace"))
 

@@ -1,4 +1,4 @@
-"""From the entries of torch's Flight Recorder to where a rank stands in each group. It is pure.
+"""Reduces the entries of torch's Flight Recorder to where a rank stands in each group. It is pure.
 
 Each position is a dict with the fields of `diagnosis.evidence.Position`, but with the caller's `stack` for its line.
 """
@@ -13,7 +13,7 @@ Entry = Mapping[str, Any]
 
 _RECENT = 8
 _P2P = re.compile(r"(send|recv) [0-9]+(?:->|<-)([0-9]+)")
-# Forms that meet the plain one on the wire.
+# Variants of a collective, which match its plain form on another rank.
 _FORM = re.compile(r"^_|_(base|oop|coalesced|single|into_tensor|tensor)")
 _SPELLINGS = {"allreduce": "all_reduce", "allgather": "all_gather", "all_reduce_barrier": "barrier"}
 # Every rank must pass as many elements to these.
@@ -23,7 +23,10 @@ _SYMMETRIC = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter
 def read_record(
     entries: Mapping[str, Sequence[Entry]], groups: Mapping[str, Sequence[int]], rank: int, first_ids: Mapping[str, int]
 ) -> dict[str, Any]:
-    """Takes the entries of each backend, and the id of its first entry since init_process_group."""
+    """Return the `positions` and `whole_record` of the probe's answer.
+
+    Takes the entries of each backend, and the id of its first entry since init_process_group.
+    """
     positions = []
     for backend, recorded in entries.items():
         current = [entry for entry in recorded if entry["record_id"] >= first_ids.get(backend, 0)]
@@ -33,7 +36,10 @@ def read_record(
 
 
 def read_positions(entries: Sequence[Entry], groups: Mapping[str, Sequence[int]], rank: int) -> list[dict[str, Any]]:
-    """Takes one backend's entries, and each group's ranks by its name. Pending positions come in the order called."""
+    """Return the positions in one backend's entries, with the pending ones in the order that they were called.
+
+    `groups` has each group's ranks by its name.
+    """
     # After destroy_process_group, the names start again.
     newest = {entry["process_group"][0]: entry["pg_id"] for entry in sorted(entries, key=lambda entry: entry["pg_id"])}
     entries = [entry for entry in entries if entry["pg_id"] == newest[entry["process_group"][0]]]
@@ -75,7 +81,7 @@ def read_positions(entries: Sequence[Entry], groups: Mapping[str, Sequence[int]]
 
 
 def _blocks(entries: Sequence[Entry]) -> list[tuple[int, list[Entry], Entry]]:
-    """Each operation or coalesced block, with its members and the entry that speaks for them.
+    """Return each operation or coalesced block as its id, its members and the entry that closes it.
 
     The members of a block share their numbers and never retire. The entry that closes it does, and has no tensors.
     """
@@ -89,6 +95,7 @@ def _blocks(entries: Sequence[Entry]) -> list[tuple[int, list[Entry], Entry]]:
 
 
 def _call(entry: Entry, last_member: Entry) -> dict[str, str]:
+    """Return the operation's name, with its shape if all ranks must pass the same."""
     operation = _operation(entry)
     if operation == "coalesced":
         return {"operation": _operation(last_member)}
@@ -104,7 +111,10 @@ def _operation(entry: Entry) -> str:
 
 
 def _groups_that_count_batches(entries: Sequence[Entry]) -> set[str]:
-    """Some releases, 2.5 among them, number a batch of sends as a collective, which sets the ranks' numbers apart."""
+    """Return the groups whose sequence numbers cannot be compared between ranks.
+
+    Some releases, 2.5 among them, number a batch of sends as a collective, which sets the ranks' numbers apart.
+    """
     found: set[str] = set()
     last: dict[str, int] = {}
     for entry in entries:

@@ -15,6 +15,8 @@ _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 
 
 class FlightRecorder:
+    """This process's view of the Flight Recorder: `status` is cheap enough to poll, and `read` is for a stall."""
+
     def __init__(self) -> None:
         self._is_prepared = self._has_sent = False
         self._backend = self._other_backend = ""
@@ -26,7 +28,7 @@ class FlightRecorder:
         self._old: OldFlightRecorder | None = None
 
     def prepare(self) -> None:
-        """Once torch is imported, and before it makes a group."""
+        """Turn recording on. Call it once torch is imported, and before it makes a group."""
         version = tuple(map(int, re.findall("[0-9]+", sys.modules["torch.version"].__version__)[:2]))
         if _function("_dump_nccl_trace") and version < (2, 8):  # these record only when asked
             size = os.environ.get("TORCH_FR_BUFFER_SIZE", "2000" if version >= (2, 5) else OldFlightRecorder.SIZE)
@@ -37,14 +39,20 @@ class FlightRecorder:
         self._is_prepared = True
 
     def expect(self, backend: str) -> None:
-        """Before init_process_group. With `device_id`, NCCL starts, and may hang, before torch lists the group."""
+        """Note the backend before init_process_group.
+
+        With `device_id`, NCCL starts, and may hang, before torch lists the group.
+        """
         if self._groups and not self._old:  # the new groups take the names of the old, whose entries remain
             self._first_ids = {name: found[-1]["record_id"] + 1 for name, found in _entries().items() if found}
         if "nccl" in backend:
             self._backend = "nccl"
 
     def status(self) -> dict[str, Any]:
-        """Takes microseconds, and touches no CUDA event."""
+        """Return the counters of collectives. It takes microseconds, and touches no CUDA event.
+
+        `counters` is a hash that changes whenever one is enqueued or completed. Most other fields are RankState's.
+        """
         self._note_groups()
         counters = {
             (backend, group): (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
@@ -73,7 +81,7 @@ class FlightRecorder:
         }
 
     def read(self) -> dict[str, Any]:
-        """Reads the whole record, which takes tens of milliseconds."""
+        """Read all entries and return the rank's positions, which takes tens of milliseconds."""
         if self._old:
             return self._old.read(self._groups, self._rank, self._sequence_numbers(), self._has_sent)
         return read_record(_entries(), self._groups, self._rank, self._first_ids)
@@ -104,13 +112,13 @@ class FlightRecorder:
     def _why_unrecorded(self) -> str:
         sizes = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
         if (size := next((name for name in sizes if os.environ.get(name)), "")) and os.environ[size] == "0":
-            return f"{size}=0 turns torch's record of collectives off"
+            return f"{size}=0 turns torch's Flight Recorder off"
         if self._backend != "nccl":
             if self._other_backend:
-                return f"torch keeps no record of collectives on the backend {self._other_backend}"
-            return "" if _function("_dump_fr_trace_json") else "this torch keeps no record of Gloo's collectives"
+                return f"torch has no Flight Recorder for the backend {self._other_backend}"
+            return "" if _function("_dump_fr_trace_json") else "this torch has no Flight Recorder for Gloo"
         if self._other_backend == "nccl2" or os.environ.get("TORCH_DIST_USE_NCCL2") == "1":
-            return "torch's nccl2 backend keeps no record of collectives"
+            return "torch's nccl2 backend has no Flight Recorder"
         return self._old.why_unreadable if self._old else ""
 
     def _sequence_numbers(self) -> dict[str, int]:
@@ -127,4 +135,5 @@ def _entries() -> dict[str, list[dict[str, Any]]]:
 
 
 def _function(name: str) -> Any:
+    """Return something of torch's C++ bindings, or None if this release lacks it."""
     return getattr(sys.modules.get("torch._C._distributed_c10d"), name, None)

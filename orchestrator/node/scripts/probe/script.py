@@ -1,4 +1,4 @@
-"""Runs the script as `__main__`. Only so can its end be told: to an atexit hook, sys.exit(0) and (3) look the same."""
+"""Runs the script as `__main__`, to learn how it ends: to an atexit hook, sys.exit(0) and sys.exit(3) look the same."""
 
 import atexit
 import os

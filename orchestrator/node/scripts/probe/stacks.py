@@ -1,4 +1,4 @@
-"""Where the main thread is, and whether it gets anywhere."""
+"""Finds where the main thread is, and whether it makes progress."""
 
 import os
 import sys
@@ -26,7 +26,7 @@ def frames_from(frame: types.FrameType | None) -> Stack:
 
 
 def describe_thread(ident: int) -> dict[str, Any]:
-    """The main thread's stack. Once that only waits for other threads to end, the stack of the first of them."""
+    """Return the main thread's stack or, once that only waits for other threads to end, the first of theirs."""
     frames = sys._current_frames()
     frame, threading = frames[ident], sys.modules.get("threading")
     outermost = frames_from(frame)[-1:]
@@ -38,7 +38,7 @@ def describe_thread(ident: int) -> dict[str, Any]:
 
 
 def _names_on_line(frame: types.FrameType) -> list[str]:
-    """What the current line has looked up so far. A native function has no frame, so only this tells its name."""
+    """Return the names that the current line has looked up so far, which alone can name a native function."""
     code, line, now = frame.f_code, frame.f_lineno, frame.f_lasti
     if _last_names[0] != (code, now):
         import dis
@@ -70,7 +70,7 @@ class StackProgress:
         self.count = 0  # of the times that it was found to have moved
 
     def held_for(self) -> float | None:
-        """The seconds since it ran an instruction, as far as the calls of this method show. None if unknown."""
+        """Return the seconds since the main thread ran an instruction, as far as calls of this show, or else None."""
         if not self._works:
             return None
         if self._libc.sem_trywait(self._semaphore) == 0:

@@ -13,7 +13,7 @@ _loaded: set[str] = set()  # the modules that are there only for the probe
 
 
 def start(modules_before: Collection[str]) -> Probe:
-    """Later calls return the same probe. If it cannot reach the agent, the script runs all the same."""
+    """Start the probe, or return the one that runs. If it cannot reach the agent, the script runs all the same."""
     global _probe
     if _probe:
         return _probe
@@ -36,7 +36,7 @@ def start(modules_before: Collection[str]) -> Probe:
 
 
 def forget_shadowed_modules(folder: str, modules_before: Collection[str]) -> None:
-    """The user's own json.py must win over the one that the probe has loaded."""
+    """Unload the probe's imports that the user's folder also has, so that the user's own json.py wins."""
     _loaded.update(set(sys.modules) - set(modules_before))
     for name in _loaded:
         top = os.path.join(folder, name.partition(".")[0])

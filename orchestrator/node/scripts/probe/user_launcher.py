@@ -1,4 +1,4 @@
-"""Ranks that the script's own launcher started, such as a torchrun in a shell script."""
+"""Recognises ranks that the script's own launcher started, such as a torchrun in a shell script, and joins them up."""
 
 import json
 import os
@@ -9,21 +9,24 @@ from . import AGENT_FOLDER
 
 
 def is_launched() -> bool:
-    """torchrun, and all that is built on it, gives each rank an error file. DeepSpeed has variables of its own."""
+    """Whether a launcher other than our torchrun started this process.
+
+    torchrun, and all that is built on it, gives each rank an error file. DeepSpeed has variables of its own.
+    """
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
     by_torchrun = re.search(r"/attempt_[0-9]+/[0-9]+/error\.json$", error_file)
     return _by_deepspeed() or bool(by_torchrun and not error_file.startswith(settings()["log_folder"]))
 
 
 def place() -> dict[str, int]:
-    """Where the environment says that this process stands."""
+    """Return this process's rank, world size and so on, by its environment."""
     names = {"rank": "RANK", "local_rank": "LOCAL_RANK", "world_size": "WORLD_SIZE", "store_port": "MASTER_PORT"}
     local_size = _number("LOCAL_SIZE" if _by_deepspeed() else "LOCAL_WORLD_SIZE")
     return {**{field: _number(name) for field, name in names.items()}, "local_size": local_size}
 
 
 def join_other_nodes() -> None:
-    """Under `launcher: script`, makes one world of the ranks of launchers that each know only their own node."""
+    """Under `launcher: script`, make one world of the ranks of launchers that each know only their own node."""
     job, here = settings()["job"], place()
     if _by_deepspeed() and here["store_port"] != settings()["store_port"]:
         os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # inherited from our torchrun, whose store is elsewhere
@@ -45,6 +48,7 @@ def join_other_nodes() -> None:
 
 
 def settings() -> Any:
+    """Read what the agent has written for this attempt's probes."""
     with open(f"{AGENT_FOLDER}/settings.json", "rb") as file:
         return json.load(file)
 
