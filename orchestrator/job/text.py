@@ -1,11 +1,14 @@
-"""Small text files as editors save them."""
+"""Decoding of small text files, in the encodings that editors and shells save."""
 
-import codecs
+import json
 from pathlib import Path
 
 
+def decode(data: bytes, errors: str = "strict") -> str:
+    """Decode UTF-8, UTF-16 (which PowerShell's `>` writes) or UTF-32, with or without a byte order mark."""
+    return data.decode(json.detect_encoding(data), errors)
+
+
 def read_lines(path: Path) -> list[str]:
-    """UTF-8, with or without a BOM, or the UTF-16 that PowerShell's > writes."""
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return data.decode(encoding, errors="replace").splitlines()
+    """Return a file's lines, with U+FFFD in place of bytes that cannot be decoded."""
+    return decode(path.read_bytes(), errors="replace").splitlines()

@@ -1,6 +1,5 @@
 """YAML as people save it, read into maps, lists and text. No scalar is converted, so `1.10` and `NO` stay as typed."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import yaml
 
 from orchestrator.job.spec.problems import Key, Problem
+from orchestrator.job.text import decode
 
 FILE_LIMIT = 256 * 1024  # bytes
 EXPANDED_VALUES_LIMIT = 20_000
@@ -47,7 +47,7 @@ def read_document(path: Path) -> Document:
     if len(data) > FILE_LIMIT:
         message = f"is over the limit of {FILE_LIMIT // 1024} KB for a job file; move data into source or inputs"
         raise UnreadableError(Problem((), message))
-    return parse_document(_decode(data))
+    return parse_document(_normalized_text(data))
 
 
 def parse_document(text: str) -> Document:
@@ -65,9 +65,9 @@ def parse_document(text: str) -> Document:
     return document
 
 
-def _decode(data: bytes) -> str:
+def _normalized_text(data: bytes) -> str:
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UnreadableError(Problem((), "is neither UTF-8 nor UTF-16; save the file as UTF-8", line)) from error
