@@ -46,26 +46,33 @@ def for_backend(job: Job, on: str) -> Job:
 
 def _checked_job(tree: Tree, origins: Origins, on: str | None, problems: list[Problem]) -> Job:
     written = validate(tree)
-    overridden = written.job.local
-    local = validate(with_local(tree)) if overridden else written
-    problems += written.problems + _blame_local(local.problems, overridden)
+    local_keys = written.job.local
+    local = validate(with_local(tree)) if local_keys else written
+    problems += written.problems + _blame_local(local.problems, local_keys)
 
     if on == "sagemaker":
         problems += _backend_problems(written, on)
     elif on:
-        problems += _blame_local(_backend_problems(local, on), overridden)
+        problems += _blame_local(_backend_problems(local, on), local_keys)
     else:
-        wrong_locally = _backend_problems(local, "compose")
-        if wrong_locally and overridden:
-            wrong_there = {problem.key for problem in _backend_problems(written, "compose")}
-            wrong_locally = [problem for problem in wrong_locally if problem.key in wrong_there]
-        problems += _blame_local(wrong_locally, overridden)
+        problems += _blame_local(_problems_on_every_backend(written, local), local_keys)
     if problems:
         raise origins.error(problems)
 
-    job = (written if on in (None, "sagemaker") else local).job.model_copy(update={"local": {}} if on else None)
+    chosen = written if on in (None, "sagemaker") else local
+    job = chosen.job.model_copy(update={"local": {}} if on else None)
     job._origins = origins
     return job
+
+
+def _problems_on_every_backend(written: Validated, local: Validated) -> list[Problem]:
+    """Return the problems that the job has both with and without its `local:` section."""
+    # Compose stands for any backend, as it needs the image's files but no instance type.
+    problems = _backend_problems(local, "compose")
+    if not problems or local is written:
+        return problems
+    wrong_as_written = {problem.key for problem in _backend_problems(written, "compose")}
+    return [problem for problem in problems if problem.key in wrong_as_written]
 
 
 def _backend_problems(validated: Validated, on: str) -> list[Problem]:

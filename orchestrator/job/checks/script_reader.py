@@ -23,6 +23,7 @@ class Script:
     name: str  # as typed: a relative path, or a module
     runner: Literal["python", "module", "shell", "executable"]
     arguments: list[str]
+    has_shell_options: bool = False  # as in `bash -e run.sh`
 
     def file_in(self, source: Path | None) -> Path | None:
         """None if the source has no such file."""
@@ -69,5 +70,6 @@ def _script_of(step: str, words: list[str]) -> Script | None:
         return None
     if command.kind == "module":
         return Script(step, command.target, "module", command.arguments)
-    runner: Literal["python", "executable"] = "python" if command.kind == "script" else "executable"
-    return Script(step, command.target, "shell" if by_shell else runner, command.arguments)
+    if by_shell:
+        return Script(step, command.target, "shell", command.arguments, has_shell_options=words[1].startswith("-"))
+    return Script(step, command.target, "python" if command.kind == "script" else "executable", command.arguments)

@@ -65,9 +65,8 @@ def _may_be_made_by_prepare(job: Job, script: Script) -> bool:
 
 def _may_exist_only_on_node(job: Job, script: Script) -> bool:
     """Behind a shell's options, a script may be one that an earlier step writes or that is on the image's PATH."""
-    has_shell_options = script.runner == "shell" and getattr(job, script.step)[1].startswith("-")
     follows_a_step = script.step == "finalize" or (script.step == "train" and bool(job.prepare))
-    return has_shell_options and (follows_a_step or has_own_image(job))
+    return script.has_shell_options and (follows_a_step or has_own_image(job))
 
 
 def _train_may_fix(job: Job, script: Script) -> bool:

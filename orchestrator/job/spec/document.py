@@ -52,17 +52,11 @@ def read_document(path: Path) -> Document:
 
 def parse_document(text: str) -> Document:
     """Raises UnreadableError."""
-    document = Document()
     try:
-        document.tree = _Reader(text, document).read()
-    except yaml.MarkedYAMLError as error:
-        # Once a tab has shifted the indentation, the parser's own complaint would only mislead.
-        after_tab = any(problem.message == _Reader.TAB for problem in document.problems)
-        raise UnreadableError(*document.problems, *([] if after_tab else [_syntax_problem(error, text)])) from error
+        return _TreeBuilder(text).read()
     except yaml.reader.ReaderError as error:
         message = f"holds the control character U+{error.character:04X}; remove it"
         raise UnreadableError(Problem((), message, text.count("\n", 0, error.position) + 1)) from error
-    return document
 
 
 def _normalized_text(data: bytes) -> str:
@@ -79,10 +73,9 @@ def _normalized_text(data: bytes) -> str:
     return re.sub(r"(?m)^[ \xa0]*(?:-\xa0|[\w.-]+:\xa0)?", lambda match: match[0].replace("\xa0", " "), text)
 
 
-def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> Problem:
+def _syntax_problem(error: yaml.MarkedYAMLError, lines: list[str]) -> Problem:
     unclosed = error.context_mark and re.search("flow|quoted|simple key", error.context or "")
     mark = error.context_mark if unclosed else error.problem_mark
-    lines = text.split("\n")
     number = min(mark.line if mark else 0, len(lines) - 1)
     line = lines[number]
     if "\t" in line:
@@ -101,26 +94,34 @@ def _key_on(line: str) -> Key:
     return (match[1],) if match else ()
 
 
-class _Reader(yaml.SafeLoader):
+class _TreeBuilder(yaml.SafeLoader):
     """Builds the tree from the parser's events, so that aliases are counted before anything expands them."""
 
-    TAB = "is indented with a tab, which YAML forbids; use spaces"
-
-    def __init__(self, text: str, document: Document) -> None:
+    def __init__(self, text: str) -> None:
         super().__init__(text)
         self._text_lines = text.split("\n")
-        self._document = document
-        self._anchored: dict[str, tuple[Any, int, int]] = {}
+        self._document = Document()
+        self._has_tab_indent = False
+        self._anchored: dict[str, tuple[Any, int, int]] = {}  # each anchor's value, and its values and characters
         self._values = self._characters = 0
 
-    def read(self) -> Any:
+    def read(self) -> Document:
+        try:
+            self._document.tree = self._root()
+        except yaml.MarkedYAMLError as error:
+            # Once a tab has shifted the indentation, the parser's own complaint would only mislead.
+            syntax = [] if self._has_tab_indent else [_syntax_problem(error, self._text_lines)]
+            raise UnreadableError(*self._document.problems, *syntax) from error
+        return self._document
+
+    def _root(self) -> Any:
         tree = None
-        self._next()
+        self._next()  # the start of the stream
         while not isinstance(start := self._next(), yaml.StreamEndEvent):
             value = self._value(self._next(), ())
-            self._next()
+            self._next()  # the end of the document
             if tree is not None and value is not None:
-                raise self._stop((), start, "a second YAML document starts here; keep one job in each file")
+                raise self._fatal((), start, "a second YAML document starts here; keep one job in each file")
             tree = value if tree is None else tree
         return tree
 
@@ -132,7 +133,9 @@ class _Reader(yaml.SafeLoader):
                 return
             line = self._text_lines[min(self.line, len(self._text_lines) - 1)]
             if not self.flow_level and not line[: self.column].strip() and line.strip()[:1] not in ("", "#"):
-                self._document.problems.append(Problem(_key_on(line), self.TAB, self.line + 1))
+                self._has_tab_indent = True
+                message = "is indented with a tab, which YAML forbids; use spaces"
+                self._document.problems.append(Problem(_key_on(line), message, self.line + 1))
             while self.buffer[self.pointer] in " \t":
                 self.forward()
 
@@ -142,7 +145,7 @@ class _Reader(yaml.SafeLoader):
     def _value(self, event: Any, key: Key) -> Any:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchored:
-                raise self._stop(key, event, f"*{event.anchor} names no earlier anchor; quote text that starts with *")
+                raise self._fatal(key, event, f"*{event.anchor} names no earlier anchor; quote text that starts with *")
             value, values, characters = self._anchored[event.anchor]
             self._count(key, event, values, characters)
             if len(key) + _depth(value) > DEPTH_LIMIT:
@@ -151,7 +154,7 @@ class _Reader(yaml.SafeLoader):
         if len(key) > DEPTH_LIMIT:
             raise self._too_deep(key, event)
         if event.tag and event.tag.removeprefix(_YAML_TAG) not in _PLAIN_TAGS:
-            self._note(key, event, f"the YAML tag {event.tag} is not supported; quote text that starts with !")
+            self._report(key, event, f"the YAML tag {event.tag} is not supported; quote text that starts with !")
         values, characters = self._values, self._characters
         self._count(key, event, 1, len(getattr(event, "value", "")))
         if isinstance(event, yaml.ScalarEvent):
@@ -176,22 +179,22 @@ class _Reader(yaml.SafeLoader):
         while not isinstance(event := self._next(), yaml.MappingEndEvent):
             line, key_end = event.start_mark.line + 1, event.end_mark.index
             if not isinstance(event, yaml.ScalarEvent):
-                raise self._stop(key, event, "a key must be plain text; quote a value that starts with { or [")
+                raise self._fatal(key, event, "a key must be plain text; quote a value that starts with { or [")
             self._count(key, event, 0, len(event.value))
             name, inner = event.value, (*key, event.value)
             first_line = self._document.lines.setdefault(inner, line)
             start = self._next()
             if ":" not in self.buffer[key_end : start.start_mark.index]:
                 # YAML reads {epochs:3} as a key with no value, and {lr: 0,001} as two keys.
-                self._note(inner, event, "has no value; put ': ' after a key, and quote a value that holds a comma")
+                self._report(inner, event, "has no value; put ': ' after a key, and quote a value that holds a comma")
             value = self._value(start, inner)
             if name == "<<" and not event.style:
                 for other in value if isinstance(value, list) else [value]:
                     if not isinstance(other, dict):
-                        raise self._stop(key, event, "<< merges maps only; give it an alias of a map")
+                        raise self._fatal(key, event, "<< merges maps only; give it an alias of a map")
                     merged = {**other, **merged}
             elif name in own:
-                self._note(inner, event, f"repeats the key of line {first_line}; keep one of the two")
+                self._report(inner, event, f"repeats the key of line {first_line}; keep one of the two")
             else:
                 own[name] = value
         return {**merged, **own}
@@ -201,18 +204,18 @@ class _Reader(yaml.SafeLoader):
         self._characters += characters
         if self._values > EXPANDED_VALUES_LIMIT or self._characters > EXPANDED_TEXT_LIMIT:
             limits = f"{EXPANDED_VALUES_LIMIT:,} values or {EXPANDED_TEXT_LIMIT:,} characters"
-            raise self._stop(
+            raise self._fatal(
                 key[:2], event, f"with aliases expanded, the job is over the limit of {limits}; shorten it"
             )
 
     def _too_deep(self, key: Key, event: Any) -> UnreadableError:
-        return self._stop(key[:2], event, f"is nested beyond the limit of {DEPTH_LIMIT} levels; flatten it")
+        return self._fatal(key[:2], event, f"is nested beyond the limit of {DEPTH_LIMIT} levels; flatten it")
 
-    def _note(self, key: Key, event: Any, message: str) -> None:
+    def _report(self, key: Key, event: Any, message: str) -> None:
         self._document.problems.append(Problem(key, message, event.start_mark.line + 1))
 
-    def _stop(self, key: Key, event: Any, message: str) -> UnreadableError:
-        self._note(key, event, message)
+    def _fatal(self, key: Key, event: Any, message: str) -> UnreadableError:
+        self._report(key, event, message)
         return UnreadableError(*self._document.problems)
 
 
