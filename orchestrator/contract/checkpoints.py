@@ -1,4 +1,4 @@
-"""Committed checkpoints as they are stored: the agent writes these records, and the client reads them."""
+"""The stored format of committed checkpoints. The agent writes these records, and the client reads them."""
 
 import os
 import re
@@ -15,7 +15,7 @@ MANIFEST_VERSION = 1
 STATE_VERSION = 2
 LARGE_FOR_SAGEMAKER = 4e9  # bytes, for its checkpoint sync; AWS publishes no limit
 DEFAULT_KEEP = 2
-WHOLE_FOLDER = "."
+WHOLE_FOLDER = "."  # the name of a checkpoint that is the checkpoint folder itself
 
 # Under `sync: agent`, where the agent uploads to: an s3:// prefix, or on the local backends a folder.
 STORE_VARIABLE = "ORCHESTRATOR_CHECKPOINT_STORE"
@@ -43,13 +43,13 @@ class SavedFile:
     link: str = ""  # its target, if it is a symbolic link; relative where that lies in the checkpoint folder
     host: str = ""  # a node that has it
     save: int = 0  # the same for files that were saved together; 0 for a log, which no resume depends on
-    optional: bool = False  # a note from before or after the rest of its save, so that the next needs none like it
+    optional: bool = False  # a side file written before or after the rest of its save; the next save may lack it
     key: str = ""  # where the agent uploaded it, below the prefix
     checksum: int = 0  # the CRC-32 of that upload
 
     @property
     def backup_key(self) -> str:
-        """Where a second copy may be, under SageMaker's sync."""
+        """The key of the file's backup copy, if it has one, under SageMaker's sync."""
         return f"{BACKUP_FOLDER}/{self.size}-{self.fingerprint:08x}-{self.written}{KEPT_SUFFIX}"
 
 
@@ -59,10 +59,10 @@ class Manifest:
 
     number: int = 0  # grows with each commit of a run
     name: str = ""  # the checkpoint's file or folder; `.` if it is several files, and empty if there is none yet
-    save: int = 0  # that of the checkpoint's own files. Manifests that share it differ only in the files beside them
-    time: float = 0  # of the commit, in seconds since the epoch; 0 for a save that was only not provably damaged
+    save: int = 0  # the `save` of the checkpoint's own files. Manifests that share it differ only in other files
+    time: float = 0  # of the commit, in seconds since the epoch; 0 for a save accepted only as no damage was found
     files: dict[str, SavedFile] = field(default_factory=dict)
-    pause: float = 0.0  # the most seconds between two files of its save
+    pause: float = 0.0  # the longest gap between two files of its save, in seconds
 
     @property
     def key(self) -> str:
@@ -70,6 +70,7 @@ class Manifest:
 
     @property
     def own_files(self) -> dict[str, SavedFile]:
+        """The files of the checkpoint itself, without the other files beside it."""
         return {name: file for name, file in self.files.items() if file.save and file.save == self.save}
 
     def to_dict(self) -> dict[str, Any]:
@@ -77,7 +78,7 @@ class Manifest:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Manifest":
-        """Raises KeyError, TypeError or ValueError for a damaged one."""
+        """Parse a stored manifest. Raises KeyError, TypeError or ValueError if it is damaged."""
         if values["version"] > MANIFEST_VERSION:
             raise OrchestratorError("the checkpoints were written by a later release; upgrade orchestrator")
         files = unpack_files(values["files"])
@@ -95,7 +96,7 @@ class Manifest:
 
 
 def pack_files(files: Mapping[str, SavedFile]) -> dict[str, dict[str, Any]]:
-    """Without the fields that have their default, as there may be tens of thousands of files."""
+    """Convert files to JSON values. Defaults are omitted, as there may be tens of thousands of files."""
     defaults = {known.name: known.default for known in fields(SavedFile)}
     return {name: {k: v for k, v in vars(file).items() if v != defaults[k]} for name, file in files.items()}
 
@@ -106,17 +107,17 @@ def unpack_files(packed: Mapping[str, Mapping[str, Any]]) -> dict[str, SavedFile
 
 
 def manifest_keys(keys: Iterable[str]) -> list[str]:
-    """Newest first."""
+    """Return the keys that name manifests, newest first."""
     return sorted((key for key in keys if re.fullmatch(rf"{re.escape(MANIFEST_FOLDER)}/\d+\.json", key)), reverse=True)
 
 
 def may_hold_checkpoint(keys: Iterable[str]) -> bool:
-    """The state alone is none, and nor are uploads whose manifest never came."""
+    """Return whether these keys include more than the state file and uploads that no manifest has committed."""
     return any(key != STATE_KEY and not key.startswith(f"{UPLOAD_FOLDER}/") for key in keys)
 
 
 def fingerprint(path: Path) -> int:
-    """A checksum of slices from all over the file, so that a large one costs no more than a small one."""
+    """Return a checksum of slices from all over the file, so that a large one costs no more than a small one."""
     with open(path, "rb") as file:
         value = 0
         for offset, length in fingerprint_slices(os.fstat(file.fileno()).st_size):
@@ -126,14 +127,14 @@ def fingerprint(path: Path) -> int:
 
 
 def fingerprint_slices(size: int) -> list[tuple[int, int]]:
-    """The offset and length of each slice whose CRC-32, in this order, is the fingerprint."""
+    """Return the offset and length of each slice whose CRC-32, in this order, is the fingerprint."""
     if size <= _SLICE * _SLICES:
         return [(0, size)]
     return [((size - _SLICE) * index // (_SLICES - 1), _SLICE) for index in range(_SLICES)]
 
 
 def checksum(path: Path) -> int:
-    """The CRC-32 of the whole file."""
+    """Return the CRC-32 of the entire file."""
     value = 0
     with open(path, "rb", buffering=0) as file:
         while chunk := file.read(_CHUNK):

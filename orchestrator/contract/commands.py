@@ -1,4 +1,4 @@
-"""Steps: how a line becomes words, what `train` may be, and the placeholders in both."""
+"""Parsing of a job's steps (`prepare`, `train`, `finalize`) into words, and filling of their placeholders."""
 
 import re
 import shlex
@@ -39,6 +39,8 @@ _SHELL_OPERATORS = ("&&", "||", "|", ";", ">", ">>", "<", "2>&1", "&")
 
 @dataclass(frozen=True)
 class TrainCommand:
+    """A parsed `train` step: the script, module or executable that each rank runs, and its arguments."""
+
     kind: Literal["script", "module", "executable"]
     target: str
     arguments: list[str]
@@ -46,7 +48,7 @@ class TrainCommand:
 
 
 def split_step(line: str) -> list[str]:
-    """Words as a shell would see them. Raises ValueError for what only a shell could run."""
+    """Split a command line into words as a shell would. Raises ValueError for what only a shell could run."""
     line = re.sub(r"(?<=\s)\\\s", " ", line)  # a continuation, also one whose newline YAML has folded
     try:
         words = shlex.split(line)
@@ -60,12 +62,12 @@ def split_step(line: str) -> list[str]:
 
 
 def is_python(word: str) -> bool:
-    """Whether a step's first word asks for the job's own interpreter."""
+    """Return whether a step's first word asks for the job's own interpreter."""
     return bool(_PYTHON.fullmatch(word))
 
 
 def parse_train(words: Sequence[str]) -> TrainCommand:
-    """Raises ValueError for a command that cannot run as a rank."""
+    """Parse the words of `train`. Raises ValueError for a command that cannot run as a rank."""
     rest = list(words)
     options: list[str] = []
     after_python = bool(rest) and is_python(rest[0])
@@ -91,18 +93,18 @@ def parse_train(words: Sequence[str]) -> TrainCommand:
 
 
 def program_of(words: Sequence[str]) -> str:
-    """The program that a command runs and its first argument, past `env`, `python -m` and the like."""
+    """Return the program that a command runs and its first argument, skipping `env`, `python -m` and the like."""
     start = next((index for index, word in enumerate(words) if not _BEFORE_A_PROGRAM.fullmatch(word)), len(words))
     return " ".join([PurePosixPath(word).name for word in words[start : start + 2]])
 
 
 def launcher_of(words: Sequence[str]) -> str:
-    """The launcher that a command runs, such as `torchrun` or `accelerate launch`. Empty if it runs none."""
+    """Return the launcher that a command runs, such as `torchrun` or `accelerate launch`, or "" if it runs none."""
     return match[1] if (match := _LAUNCHER.match(program_of(words))) else ""
 
 
 def placeholders_in(word: str) -> list[str]:
-    """The names within `${...}`. Raises ValueError for one that is not closed."""
+    """Return the names within `${...}`. Raises ValueError for a placeholder that is not closed."""
     names = []
     for match in _DOLLAR.finditer(word):
         if match[0] == "$$":
@@ -114,12 +116,12 @@ def placeholders_in(word: str) -> list[str]:
 
 
 def escape(word: str) -> str:
-    """The word that `fill` turns back into this one."""
+    """Escape each `$`, so that `fill` returns the word unchanged."""
     return word.replace("$", "$$")
 
 
 def fill(words: Sequence[str], values: Mapping[str, str | list[str]]) -> list[str]:
-    """Replaces placeholders, once. Raises ValueError for an unknown one."""
+    """Replace the placeholders in one pass, so that values are not expanded. Raises ValueError for an unknown one."""
 
     def replace(match: re.Match[str]) -> str:
         if match[0] == "$$":

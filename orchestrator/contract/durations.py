@@ -1,4 +1,4 @@
-"""Durations as people write them: `90s`, `5m`, `1h30m`, `2d`."""
+"""Parsing and formatting of durations such as `90s`, `5m`, `1h30m` and `2d`."""
 
 import re
 
@@ -7,7 +7,7 @@ _PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([dhms]) ?"
 
 
 def parse_duration(text: str) -> float:
-    """Seconds. A bare number is refused: it could mean seconds, minutes or hours."""
+    """Return a duration in seconds. A bare number raises ValueError, as it could mean seconds, minutes or hours."""
     spelled = text.strip().lower()
     if not re.fullmatch(f"(?:{_PART})+", spelled):
         raise ValueError(f"{text!r} is not a duration; write a number and a unit, such as 90s, 5m, 1h30m or 2d")
@@ -18,12 +18,12 @@ def parse_duration(text: str) -> float:
 
 
 def parse_timeout(text: str) -> float | None:
-    """A duration, or None for `off`."""
+    """Return a duration in seconds, or None for `off`."""
     return None if text.strip().lower() == "off" else parse_duration(text)
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units, as in `1h30m`."""
+    """Format seconds in their two largest units, as in `1h30m`."""
     left = round(seconds)
     parts: list[str] = []
     for unit, size in _UNITS.items():

@@ -2,7 +2,7 @@
 
 
 class OrchestratorError(Exception):
-    """A tool or AWS error."""
+    """The base class of orchestrator's errors. Raised directly, it means that a tool or an AWS call failed."""
 
     exit_code = 1
     transient = False  # whether the same call may well work later

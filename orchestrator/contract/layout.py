@@ -29,6 +29,8 @@ STOPPED_EXIT_CODE = 143
 
 @dataclass(frozen=True)
 class Layout:
+    """The paths of the `/opt/ml` tree, under a root that a local run can move."""
+
     root: Path = Path(SAGEMAKER_ROOT)
 
     @property
@@ -61,7 +63,7 @@ class Layout:
 
     @property
     def checkpoint_config(self) -> Path:
-        """It exists while SageMaker syncs the checkpoints."""
+        """The file that exists only if SageMaker syncs the checkpoints."""
         return self.config / "checkpointconfig.json"
 
     @property

@@ -1,4 +1,4 @@
-"""A node's log: each line is an event, or text behind a tag such as `[rank 3]` or `[prepare]`."""
+"""The format of a node's log. Each line is an event, or text behind a tag such as `[rank 3]` or `[prepare]`."""
 
 import re
 
@@ -28,13 +28,13 @@ def tag_line(source: str, text: str) -> str:
 
 
 def split_tag(line: str) -> tuple[str | None, str]:
-    """The source and the text. Lines of other launchers have no source."""
+    """Split a line into its source and its text. The source is None for an untagged line, as other launchers write."""
     match = _TAG.match(line)
     return (match[1], line[match.end() :]) if match else (None, line)
 
 
 def plain_text(text: str) -> str:
-    """One line with nothing that a terminal would act on. Of a redrawn progress bar, the last state."""
+    """Strip all that a terminal would act on from a line. Of a redrawn progress bar, keep the last state."""
     if text.isprintable():
         return text
     for state in reversed(text.split("\r")):
@@ -44,5 +44,5 @@ def plain_text(text: str) -> str:
 
 
 def unescape_cloudwatch(message: str) -> str:
-    """Restores the control characters that CloudWatch shows as `#015`. Text that spells one is changed too."""
+    """Restore the control characters that CloudWatch shows as `#015`. Text that spells one is changed too."""
     return _CLOUDWATCH_ESCAPE.sub(lambda match: chr(int(match[1], 8)), message)

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
-    """Sorts algo-2 before algo-10."""
+    """Return a sort key that puts algo-2 before algo-10."""
     parts = re.split(r"([0-9]{1,18})", name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
 def name_ranks(ranks: Iterable[int], max_ranges: int = 6) -> str:
-    """`rank 3`, or `ranks 0-2, 5`."""
+    """Format ranks for a message, as `rank 3` or `ranks 0-2, 5`."""
     ordered = sorted(set(ranks))
     ranges: list[list[int]] = []
     for rank in ordered:
@@ -26,7 +26,7 @@ def name_ranks(ranks: Iterable[int], max_ranges: int = 6) -> str:
 
 
 def name_some(names: Iterable[str], limit: int = 4) -> str:
-    """`algo-1, algo-2 and 7 more`."""
+    """List the first few names for a message, as in `algo-1, algo-2 and 7 more`."""
     ordered = sorted(set(names), key=natural_key)
     rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
     return ", ".join(ordered[:limit]) + rest

@@ -1,4 +1,4 @@
-"""The plan: what the client tells a node to do, beyond what the request itself carries."""
+"""The format of `plan.json`, which the client writes and the node agent reads."""
 
 import json
 from dataclasses import asdict, dataclass, field, fields
@@ -13,7 +13,10 @@ DEFAULT_HANG_TIMEOUT = 300.0
 
 @dataclass(frozen=True)
 class Plan:
-    """Steps are lists of words whose placeholders are still unfilled."""
+    """What a node is to do, beyond what the CreateTrainingJob request carries.
+
+    Steps are lists of words whose placeholders are still unfilled.
+    """
 
     train: list[str]
     prepare: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""How slow work reports on itself."""
+"""The callback through which slow work, such as an upload, reports its progress."""
 
 from collections.abc import Callable
 
@@ -7,4 +7,4 @@ Progress = Callable[[str, int, int | None], None]
 
 
 def no_progress(label: str, done: int, total: int | None) -> None:
-    """Reports to nobody."""
+    """Ignore a progress report."""

@@ -1,10 +1,10 @@
-"""What `resume.from` matches."""
+"""Matching of checkpoint files against the `resume.from` glob."""
 
 from fnmatch import fnmatchcase
 
 
 def candidate_of(name: str, pattern: str) -> str | None:
-    """The file itself or the folder above it that matches `resume.from`."""
+    """Return the outermost folder of `name`, or else the file itself, that matches the glob. None if none does."""
     parts, wanted = name.split("/"), [part for part in pattern.split("/") if part not in ("", ".")]
     return next(
         ("/".join(parts[:depth]) for depth in range(1, len(parts) + 1) if _matches(parts[:depth], wanted)), None

@@ -1,4 +1,4 @@
-"""A verdict: what went wrong, who did it, and what to do."""
+"""The verdict on a failure, and its text form in SageMaker's failure file."""
 
 import re
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ _CULPRITS = re.compile(r"(?:ranks? (\d{1,6}(?:-\d{1,6})?(?:, \d{1,6}(?:-\d{1,6})
 
 @dataclass(frozen=True)
 class Verdict:
+    """A diagnosed failure: its cause, the ranks and nodes to blame, the evidence, and what to do."""
+
     cause: str
     summary: str  # one line, culprit first
     ranks: list[int] = field(default_factory=list)  # the culprits' global ranks
@@ -35,14 +37,14 @@ class Verdict:
         )
 
     def failure_text(self) -> str:
-        """The contents of the failure file. The limit is kept in bytes, the stricter reading of "characters"."""
+        """Return the failure file's contents. The limit is kept in bytes, the stricter reading of "characters"."""
         advice = f" | Fix: {shorten(self.advice, 300)}" if self.advice else ""
         room = FAILURE_TEXT_LIMIT - len(advice.encode())
         return shorten(f"[{self.cause}] {self.summary}", room) + advice
 
     @classmethod
     def from_failure_text(cls, text: str) -> "Verdict | None":
-        """Reads a failure file, or the FailureReason made of one. None if another launcher wrote it."""
+        """Parse a failure file, or the FailureReason made of one. Return None if another launcher wrote it."""
         match = _FAILURE_TEXT.fullmatch(text.strip())
         if not match:
             return None
@@ -57,6 +59,6 @@ class Verdict:
 
 
 def shorten(text: str, limit: int) -> str:
-    """One line of at most `limit` bytes of UTF-8."""
+    """Collapse text to one line, and truncate it to `limit` bytes of UTF-8."""
     encoded = " ".join(text.split()).encode(errors="replace")
     return encoded.decode() if len(encoded) <= limit else encoded[: limit - 3].decode(errors="ignore") + "..."

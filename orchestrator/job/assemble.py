@@ -1,4 +1,4 @@
-"""Reads a job's files and puts the uploads, the plan and the checked request together."""
+"""Turn a loaded job into a Submission: the uploads, the plan, the checked request and the warnings."""
 
 import secrets
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ _FIXED_ON_RESUME = ("source", "image", "region", "bucket", "local")
 
 
 def make_submission(job: Job, target: Target, name: str, *, dry_run: bool = False) -> Submission:
-    """Takes the job that `for_backend` gave. Uploads nothing. Raises UsageError."""
+    """Build the submission for a job that `for_backend` returned. Uploads nothing. Raises UsageError."""
     # A dry run gives the same request each time, so that two can be compared.
     return _assemble(job, target, name, "dry-run" if dry_run else secrets.token_hex(8), {})
 
@@ -38,7 +38,7 @@ def make_submission(job: Job, target: Target, name: str, *, dry_run: bool = Fals
 def resumed_submission(
     stored: bytes, old_request: Mapping[str, Any], overrides: Overrides, name: str, on: str = "sagemaker"
 ) -> Submission:
-    """A new run of a stored job, on the code, image and inputs that were uploaded then. Raises UsageError."""
+    """Build a new run of a stored job, on the code, image and inputs that were uploaded then. Raises UsageError."""
     tree, target = read_stored_job(stored)
     old = validate(tree).job
     remove(tree, ("sagemaker", "CheckpointConfig"))  # or the new run would write over the original's
@@ -73,7 +73,10 @@ def resumed_submission(
 
 
 def _assemble(job: Job, target: Target, name: str, nonce: str, reused: Mapping[str, str]) -> Submission:
-    """`kept` has the S3 prefixes of channels that an earlier run uploaded."""
+    """Pack the job's files, then build and check the request that points at them.
+
+    `reused` has the S3 prefixes of the channels that an earlier run uploaded.
+    """
     plan = build_plan(job)
     plan_files = {PLAN_FILE: plan.to_json().encode(), JOB_FILE: store_job(job, target)}
     uploads = [
@@ -92,7 +95,7 @@ def _assemble(job: Job, target: Target, name: str, nonce: str, reused: Mapping[s
             if data.folder and channel not in reused:
                 uploads.append(_input_upload(job, channel, data.folder, target.bucket))
     except OSError as error:
-        raise UsageError(f"cannot pack the job's files ({error}); mend that, or leave the file out") from error
+        raise UsageError(f"cannot pack the job's files ({error}); fix that, or leave the file out") from error
 
     staged = {upload.channel: upload.uri for upload in uploads} | dict(reused)
     checked = check_request(build_request(job, target, name, nonce, staged), job)

@@ -1,4 +1,4 @@
-"""What each instance type has, from EC2's published specifications."""
+"""The GPUs, NVMe disks and EFA support of each instance type, from EC2's published specifications."""
 
 import re
 
@@ -37,22 +37,22 @@ _EFA = re.compile(r"ml\.((g[4-9]|trn)\w*\.(8|[1-9][0-9])xlarge|(p3dn|p[4-9]).*)"
 
 
 def has_gpus(instance: str) -> bool:
-    """By the family's letter, so that it also holds for types newer than the table."""
+    """Return whether a type has GPUs. The family's letter decides, so this holds for types newer than the table."""
     return bool(re.match(r"ml\.[gp][0-9]", instance))
 
 
 def gpu_count(instance: str) -> int | None:
-    """None for a GPU type that the table lacks."""
+    """Return a type's number of GPUs, or None for a GPU type that the table lacks."""
     return _gpus_and_disk(instance)[0] or (None if has_gpus(instance) else 0)
 
 
 def nvme_gigabytes(instance: str) -> int:
-    """0 where the disk is an EBS volume, or is not known."""
+    """Return the size of a type's NVMe disk, or 0 if its disk is an EBS volume or is not known."""
     return _gpus_and_disk(instance)[1]
 
 
 def has_efa(instance: str) -> bool:
-    """Whether an accelerated type can have an Elastic Fabric Adapter."""
+    """Return whether an accelerated type can have an Elastic Fabric Adapter."""
     return bool(_EFA.fullmatch(instance))
 
 

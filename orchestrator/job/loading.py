@@ -1,4 +1,8 @@
-"""From a job file to a Job, with every mistake reported at once."""
+"""Load a job file into a Job, and report all of its mistakes at once.
+
+The steps are: parse the YAML into a tree (`spec/document.py`), apply `--set` and make paths absolute
+(`spec/overrides.py`), validate each key (`spec/validation.py`), and check the job as a whole (`checks/`).
+"""
 
 import os
 from dataclasses import replace
@@ -16,7 +20,7 @@ from orchestrator.job.spec.validation import Validated, validate
 
 
 def load_job(path: str | os.PathLike[str], overrides: Overrides = (), *, on: str | None = None) -> Job:
-    """Reads a job file. Raises UsageError, with a line for each mistake.
+    """Read a job file. Raises UsageError, with a line for each mistake.
 
     `overrides` are `a.b=c` as for `--set`, or a map such as `{"a.b": 3}`. With `on`, the result is the job for that
     backend. Without it, what is wrong on only some backends is left for `for_backend` to find.
@@ -38,13 +42,14 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = (), *, on: str
 
 
 def for_backend(job: Job, on: str) -> Job:
-    """The job as this backend runs it, with `local:` applied or dropped. Raises UsageError."""
+    """Return the job as this backend runs it, with `local:` applied or dropped. Raises UsageError."""
     tree = as_tree(job)
     resolve_paths(tree, Path.cwd(), set())
     return _checked_job(tree, job._origins, on, [])
 
 
 def _checked_job(tree: Tree, origins: Origins, on: str | None, problems: list[Problem]) -> Job:
+    """Validate and check a tree, and return its Job. Raises UsageError for `problems` and for any found here."""
     written = validate(tree)
     local_keys = written.job.local
     local = validate(with_local(tree)) if local_keys else written
@@ -76,6 +81,7 @@ def _problems_on_every_backend(written: Validated, local: Validated) -> list[Pro
 
 
 def _backend_problems(validated: Validated, on: str) -> list[Problem]:
+    """Run the checks for one backend, and drop the problems that may only follow from an invalid key."""
     job = validated.job
     # Each suggestion is a search, so a file with thousands of mistakes is not checked to its end.
     found = [*islice(chain(key_problems(job, on), file_problems(job, on)), 2 * MAX_SHOWN), *request_problems(job)]
@@ -83,7 +89,7 @@ def _backend_problems(validated: Validated, on: str) -> list[Problem]:
 
 
 def _blame_local(problems: list[Problem], local: Tree) -> list[Problem]:
-    """Points each problem that an override brought in at that override."""
+    """Point each problem that comes from the `local:` section at its key in that section."""
 
     def is_overridden(problem: Problem) -> bool:
         if not problem.key or problem.key[0] not in local:

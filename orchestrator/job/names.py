@@ -11,7 +11,10 @@ NAME_LIMIT = 63
 
 
 def run_name(job_name: str, given: str | None = None) -> str:
-    """The given name if it is valid, else a new one such as `parts-20261225-054201-9f3a`, in UTC."""
+    """Return the given name, or without one a new name such as `parts-20261225-054201-9f3a`, in UTC.
+
+    Raises UsageError if the given name is not valid.
+    """
     if given is None:
         suffix = f"-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
         return _slug(job_name, NAME_LIMIT - len(suffix)) + suffix

@@ -1,4 +1,4 @@
-"""A pip requirements file: its lines, the files that it includes, and the paths that it names."""
+"""Parsing of pip requirements files: their lines, the files that they include, and the paths that they name."""
 
 import os
 import re
@@ -15,13 +15,13 @@ _PROJECT = re.compile(r"(-e\s*|--editable[\s=]+)?((?:[\w.-]+\s*@\s*)?file:)?(.+?
 
 
 def requirement_lines(path: Path) -> list[str]:
-    """As pip reads them: continued lines joined, and no comments."""
+    """Return a file's lines as pip reads them, with continued lines joined and comments removed."""
     text = "\n".join(re.sub(r"(^|\s)#.*", "", line) for line in read_lines(path)).replace("\\\n", "")
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 
 def with_includes(path: Path) -> dict[Path, list[str]]:
-    """The lines of this file and of each that it includes, by file. A missing one is left out."""
+    """Return the lines of this file and of all that it includes, by file. A missing file is left out."""
     files: dict[Path, list[str]] = {}
     waiting = [path]
     while waiting:
@@ -32,17 +32,17 @@ def with_includes(path: Path) -> dict[Path, list[str]]:
 
 
 def included_file(line: str) -> str | None:
-    """What `-r` or `-c` names, relative to the file that has the line."""
+    """Return the path after `-r` or `-c`, which is relative to the file that has the line."""
     return match[1].strip("\"'") if (match := _INCLUDE.fullmatch(line)) else None
 
 
 def links_folder(line: str) -> str | None:
-    """What `--find-links` names."""
+    """Return the location after `--find-links`."""
     return match[1].strip("\"'") if (match := _FIND_LINKS.fullmatch(line)) else None
 
 
 def project_path(line: str) -> str | None:
-    """The folder or archive that a line installs, relative to where pip runs. None for a package's name or a URL."""
+    """Return the folder or archive that a line installs, relative to where pip runs. None for a package or a URL."""
     if not (match := _PROJECT.fullmatch(line)):
         return None
     is_editable, is_file_url, path = match[1], match[2], match[3].strip("\"'").partition("#")[0]

@@ -1,4 +1,4 @@
-"""Logs as people save them: gzipped or not, in UTF-8 or UTF-16, whole or cut off."""
+"""Finding and decoding of saved log files, which may be gzipped, truncated, and in UTF-8 or UTF-16."""
 
 import codecs
 import gzip
@@ -21,13 +21,14 @@ _NOT_LOGS = (".py", ".ipynb", ".sh", ".md", ".rst", ".yaml", ".yml", ".toml", ".
 
 
 def read_text(file: IO[bytes]) -> Iterator[str]:
-    """Whole lines, many at a time."""
+    """Yield a log's text in chunks that each hold many complete lines."""
     chunks = _chunks(file)
     head = next(chunks, b"")
     return unwrap(codecs.iterdecode(chain([head], chunks), _encoding(head), errors="replace"))
 
 
 def logs_in(folder: Path) -> list[Path]:
+    """Return the text files below a folder, except hidden files, code and documents, in natural order."""
     found = []
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
@@ -37,6 +38,7 @@ def logs_in(folder: Path) -> list[Path]:
 
 
 def looks_like_text(path: Path) -> bool:
+    """Return whether a file starts with UTF-16, or has few control bytes at its start."""
     if not path.is_file():  # a pipe can be read only once
         return True
     with path.open("rb") as file:
@@ -45,6 +47,7 @@ def looks_like_text(path: Path) -> bool:
 
 
 def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    """Yield a file's bytes, decompressed if it is gzipped."""
     head = file.read(_CHUNK)
     if not head.startswith(b"\x1f\x8b"):
         yield from chain([head], iter(lambda: file.read(_CHUNK), b""))
@@ -62,7 +65,11 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _encoding(head: bytes) -> str:
-    """PowerShell's > writes UTF-16, and a piece cut from such a file has no byte order mark."""
+    """Guess a log's encoding. PowerShell's `>` writes UTF-16, and an excerpt of such a file has no byte order mark.
+
+    `json.detect_encoding` looks at four bytes only, so it misreads a log that starts with NUL bytes, and unmarked
+    UTF-16 that starts with a CJK character.
+    """
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     even, odd = head[0:_SAMPLE:2], head[1:_SAMPLE:2]

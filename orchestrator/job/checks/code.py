@@ -1,6 +1,6 @@
-"""What a job's code shows: that it needs files which stay behind, or that it never gets its hyperparameters.
+"""Warnings that a job's code needs files which are not sent, or never gets its hyperparameters.
 
-These are guesses from reading it, so they only warn.
+These are guesses from reading the code, so they never refuse a job.
 """
 
 import ast
@@ -18,14 +18,14 @@ from orchestrator.job.request.images import has_own_image
 from orchestrator.job.spec.model import Job
 from orchestrator.job.spec.problems import Problem
 
-_MAX_MODULES = 50  # for each step, nearest first
+_MAX_MODULES = 50  # read for each step, direct imports first
 _READ_ONLY_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".py", ".sh")
 _READS_ALL = re.compile(r"SM_HPS|SM_TRAINING_ENV|SM_HP_(?![A-Z0-9])|hyperparameters\.json|sagemaker_training")
 _ONLY_SHOWS = re.compile(r"(?m)^\s*(#|print\(|echo |log(ger|ging)?\.).*")
 
 
 def code_problems(job: Job, source: Path, bundle: Mapping[str, Path]) -> Iterator[Problem]:
-    """`bundle` has the files that are sent, by name."""
+    """Yield the warnings about the code that the steps run. `bundle` has the files that are sent, by name."""
     texts = [*job.prepare, *job.train, *job.finalize, *job.env.values()]
     for script in scripts_of(job):
         scanner = _ImportScanner(job, source, bundle, script)
@@ -42,7 +42,7 @@ def code_problems(job: Job, source: Path, bundle: Mapping[str, Path]) -> Iterato
 
 
 class _ImportScanner:
-    """A step's script, and the modules of the source that it imports."""
+    """Reads a step's script and the source modules that it imports, and lists imports that will fail on the node."""
 
     def __init__(self, job: Job, source: Path, bundle: Mapping[str, Path], script: Script) -> None:
         self.texts: list[str] = []
@@ -54,7 +54,7 @@ class _ImportScanner:
         self._names = [os.path.normpath(script.name)] if script.file_in(source) else []
         if script.runner == "module":
             self._follow("it runs", f"{script.name}.__main__".split("."), self._root)
-        for number, name in enumerate(self._names):  # which grows as it is read
+        for number, name in enumerate(self._names):  # `_read` appends the modules that it finds
             with suppress(OSError, SyntaxError):
                 if number < _MAX_MODULES:
                     self._read(name, is_python=name.endswith(".py") or script.runner == "python")
@@ -76,7 +76,7 @@ class _ImportScanner:
                     self._follow(f"{name} imports", [*package, alias.name], root)
 
     def _follow(self, who: str, parts: list[str], root: str) -> None:
-        """Notes each file of the source that importing these dotted parts would run."""
+        """Queue each source file that importing these dotted parts would run, or warn that the node will lack it."""
         stems = [os.path.normpath(os.path.join(root, *parts[:length])) for length in range(1, len(parts) + 1)]
         names = [name for stem in stems if not is_outside(stem) for name in (f"{stem}.py", f"{stem}/__init__.py")]
         for name in (found := [name for name in names if os.path.isfile(self._source / name)]):
@@ -93,7 +93,10 @@ class _ImportScanner:
 
 
 def _unsent_argument_files(job: Job, source: Path, bundle: Mapping[str, Path], script: Script) -> Iterator[str]:
-    """Those of `prepare` and `finalize`, and those that `prepare` names, may well be written on the node."""
+    """Yield a message for each config file or script that `train`'s arguments name and the bundle lacks.
+
+    Arguments of `prepare` and `finalize`, and files that `prepare` names, are skipped: the node may write them.
+    """
     for word in script.arguments if script.step == "train" else ():
         name = word.rpartition("=")[2]
         is_here = name.endswith(_READ_ONLY_SUFFIXES) and not os.path.isabs(name) and os.path.isfile(source / name)
@@ -102,7 +105,7 @@ def _unsent_argument_files(job: Job, source: Path, bundle: Mapping[str, Path], s
 
 
 def _files_named_in(texts: list[str], bundle: Mapping[str, Path]) -> list[str]:
-    """The text of each script that these name, as a shell script names the Python that it starts."""
+    """Return the text of each script that `texts` name, as a shell script names the Python that it starts."""
     words = (os.path.normpath(word) for text in texts for word in re.findall(r"[\w./-]+", text))
     names = dict.fromkeys(word for word in words if word.endswith((".py", ".sh")) and word in bundle)
     contents = []

@@ -1,4 +1,4 @@
-"""Whether the files and folders that a job names are there, would reach the node, and would work on it."""
+"""Checks that the files and folders which a job names exist, would reach the node, and would work on it."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from orchestrator.job.spec.problems import Problem
 
 
 def file_problems(job: Job, on: str) -> Iterator[Problem]:
-    """Those that are certain to fail the job."""
+    """Yield the problems with files that are certain to fail the job."""
     for name, data in job.inputs.items():
         if data.folder and not os.path.exists(data.folder):
             yield Problem(("inputs", name), why_missing(data.folder, "folder"))
@@ -28,6 +28,6 @@ def file_problems(job: Job, on: str) -> Iterator[Problem]:
 
 
 def content_problems(job: Job) -> Iterator[Problem]:
-    """What is wrong within the requirements and the steps' scripts, whether certain or not."""
+    """Yield the problems within the requirements and the steps' scripts, whether certain or not."""
     yield from requirement_problems(job)
     yield from script_problems(job)

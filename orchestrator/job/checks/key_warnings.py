@@ -1,4 +1,4 @@
-"""Keys of a job that are allowed, but probably do not do what was meant."""
+"""Warnings about keys that are allowed, but probably do not do what was meant."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _TRAINING_GROUPS = "sagemaker_distribution_instance_groups"
 
 
 def key_warnings(job: Job, request: Mapping[str, Any]) -> Iterator[str]:
-    """`request` has passed its checks."""
+    """Yield the warnings about a job's keys. `request` must have passed `check_request`."""
     for instance in instances_of(job):
         gpus = gpu_count(instance)
         if gpus and job.procs_per_node and job.procs_per_node > gpus:

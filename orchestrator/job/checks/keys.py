@@ -1,4 +1,4 @@
-"""Mistakes that no single key shows: placeholders, keys that exclude each other, and SageMaker's limits."""
+"""Checks of a job's keys against each other, such as keys that exclude each other or an unsuitable instance type."""
 
 from collections.abc import Iterator
 
@@ -10,6 +10,7 @@ from orchestrator.job.spec.problems import Problem
 
 
 def key_problems(job: Job, on: str) -> Iterator[Problem]:
+    """Yield the mistakes in a job's keys that validating them one by one does not find."""
     yield from placeholder_problems(job)
     has_instances = job.instance or {"InstanceType", "InstanceGroups", "InstancePreferences"} & _raw_resources(job)
     if on == "sagemaker" and not has_instances:

@@ -1,4 +1,4 @@
-"""Notices, before a job starts, that its script calls a launcher of its own. That is a guess, so it only warns."""
+"""The warning that `train` calls a launcher of its own, such as torchrun. That is a guess, so it refuses nothing."""
 
 import contextlib
 import re
@@ -16,6 +16,7 @@ _OTHER_LAUNCHER = re.compile(r"(mpirun|mpiexec|horovodrun|srun|(?:fabric|lightni
 
 
 def launcher_warnings(job: Job) -> Iterator[str]:
+    """Yield a warning if a launcher within `train` would start too many ranks, or train each node apart."""
     if job.launcher == "script":
         return
     # The words themselves may be commands, as after `bash -c`.
@@ -38,7 +39,7 @@ def launcher_warnings(job: Job) -> Iterator[str]:
 
 
 def launcher_in_file(path: Path) -> str:
-    """The launcher that a shell script calls. Empty if it calls none."""
+    """Return the launcher that a shell script calls, or "" if it calls none."""
     return _first_call(_shell_text(path), launcher_of)
 
 
@@ -55,6 +56,6 @@ def _other_launcher_of(words: Sequence[str]) -> str:
 
 
 def _first_call(text: str, find: Callable[[Sequence[str]], str]) -> str:
-    """The first launcher that `find` sees among the commands of a shell script."""
+    """Return the first launcher that `find` sees among the commands of a shell script."""
     commands = _BETWEEN_COMMANDS.split(re.sub(r"(?m)(^|\s)#.*", "", text).replace("\\\n", " "))
     return next(filter(None, (find(command.split()) for command in commands)), "")

@@ -1,4 +1,4 @@
-"""Why a path that a job names would be missing, here or on the node."""
+"""Messages that explain why a path which a job names is missing, here or on the node."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ from orchestrator.job.spec.problems import nearest
 
 
 def why_not_on_node(source: Path | None, name: str) -> str | None:
-    """The reason and the fix, for a file that is named relative to the source. None if it will be there."""
+    """Return why a file, named relative to the source, would not reach the node, and the fix. None if it would."""
     if not source:
         return f"{name} would not reach the node; add source, the folder that holds it"
     relative = os.path.normpath(name)
@@ -22,7 +22,7 @@ def why_not_on_node(source: Path | None, name: str) -> str | None:
 
 
 def how_to_send(source: Path, name: str) -> str:
-    """The fix for an ignored file. As in git, no line brings it back while its folder is ignored."""
+    """Return the fix for an ignored file. As in git, no line brings it back while its folder is ignored."""
     folders = (folder.as_posix() for folder in reversed(Path(name).parents[:-1]))
     ignored = next((f"{folder}/" for folder in folders if is_excluded(source, folder)), name)
     return f"add !{ignored} to .orchestratorignore"

@@ -8,6 +8,7 @@ from orchestrator.job.spec.problems import Key, Problem, nearest
 
 
 def placeholder_problems(job: Job) -> Iterator[Problem]:
+    """Yield a problem for each placeholder that is unclosed, unknown, or not allowed where it stands."""
     known = {*PLACEHOLDERS, *(f"inputs.{name}" for name in job.inputs)}
     known |= {f"hp.{name}" for name, value in job.hyperparameters.items() if value is not None}
     in_steps = known | set(WORD_PLACEHOLDERS)

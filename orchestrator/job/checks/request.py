@@ -1,4 +1,4 @@
-"""The finished request against SageMaker's rules, with each fault traced to the job file's key."""
+"""Checks of a CreateTrainingJob request against SageMaker's rules, with each problem traced to a job file key."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -45,13 +45,15 @@ _JOB_KEYS: dict[Key, str] = {
 
 @dataclass(frozen=True)
 class CheckedRequest:
+    """The result of `check_request`: the request to send, and its problems and warnings."""
+
     request: dict[str, Any]  # with raw fields in their proper types
     problems: list[Problem]
     warnings: list[str]
 
 
 def request_problems(job: Job) -> list[Problem]:
-    """What SageMaker would refuse, whatever the account, found before anything is built or uploaded."""
+    """Return what SageMaker would refuse in any account. This uses stand-ins, so nothing need be built or uploaded."""
     channels = [channel for channel in OWN_CHANNELS if job.source or channel != SOURCE_CHANNEL]
     channels += [name for name, data in job.inputs.items() if data.folder]
     request = build_request(job, _ANY_TARGET, "any", "any", dict.fromkeys(channels, "s3://any/any/"))
@@ -59,6 +61,7 @@ def request_problems(job: Job) -> list[Problem]:
 
 
 def check_request(request: dict[str, Any], job: Job) -> CheckedRequest:
+    """Check each field against botocore's model, and then the rules between fields."""
     request, problems = conform(request)
     # The rules between fields rely on each field's shape, which only raw fields can break.
     if not any(problem.key[0] in job.sagemaker for problem in problems):
@@ -164,6 +167,7 @@ def _warnings(request: dict[str, Any], job: Job) -> Iterator[str]:
 
 
 def _in_job_terms(problem: Problem, job: Job) -> Problem:
+    """Replace a problem's request field with the job file key that the field came from."""
     field = problem.key
     prefix = next((field[:length] for length in (1, 2) if field[:length] in _JOB_KEYS), None)
     if prefix is None:

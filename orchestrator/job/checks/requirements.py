@@ -1,4 +1,4 @@
-"""What would make pip fail on the node, or leave a package that cannot be imported there."""
+"""Checks for requirements that would make pip fail on the node, or leave a package that cannot be imported there."""
 
 import os
 import re
@@ -46,7 +46,7 @@ def requirement_problems(job: Job) -> Iterator[Problem]:
         may_have_only_uv = has_own_image(job) and file_name in _READ_BY_UV
         yield _problem(f"{name} is not a pip requirements file; {fix}", is_certain=not may_have_only_uv)
         return
-    with suppress(OSError):  # packing the source says what cannot be read
+    with suppress(OSError):  # an unreadable file is reported when the source is packed
         files = with_includes(job.source / name)
         for path, lines in files.items():
             listing = os.path.relpath(path, job.source)
@@ -61,7 +61,7 @@ def _problem(message: str, *, is_certain: bool = True) -> Problem:
 
 
 def _line_problems(job: Job, source: Path, listing: str, line: str) -> Iterator[Problem]:
-    """`listing` is the file that has the line, relative to the source."""
+    """Yield the problems of one line. `listing` is the file that has it, relative to the source."""
     included, links = included_file(line), links_folder(line)
     target = included or links or project_path(line)
     if _CONDA_PIN.match(line):
@@ -70,7 +70,7 @@ def _line_problems(job: Job, source: Path, listing: str, line: str) -> Iterator[
         return
     beside = os.path.normpath(os.path.join(os.path.dirname(listing), target))
     path = beside if included or (links and os.path.exists(source / beside)) else os.path.normpath(target)
-    # In the image, or in an input.
+    # Such a path may exist only on the node, in the image or in an input.
     if os.path.isabs(path) or path.startswith("../input/") or (has_own_image(job) and path.startswith("../../")):
         if not (has_own_image(job) or path.startswith((f"{SAGEMAKER_ROOT}/", "../"))):
             message = f"{listing} names {path}, which is a path of this machine; name the package, or a path in source"

@@ -1,4 +1,4 @@
-"""The files that a job's steps run, as far as their words show."""
+"""Find and parse the script that each of a job's steps runs, for the checks in `scripts.py` and `code.py`."""
 
 import ast
 import os
@@ -19,6 +19,8 @@ _SHELL_OPTION = re.compile(r"-[euvx]+")
 
 @dataclass(frozen=True)
 class Script:
+    """The file or module that one step runs, and what runs it."""
+
     step: str
     name: str  # as typed: a relative path, or a module
     runner: Literal["python", "module", "shell", "executable"]
@@ -26,18 +28,19 @@ class Script:
     has_shell_options: bool = False  # as in `bash -e run.sh`
 
     def file_in(self, source: Path | None) -> Path | None:
-        """None if the source has no such file."""
+        """Return the script's path in the source, or None if the source has no such file."""
         is_within = self.runner != "module" and not is_outside(self.name)
         return source / self.name if source and is_within and os.path.isfile(source / self.name) else None
 
 
 def scripts_of(job: Job) -> list[Script]:
+    """Return the script of each step whose words name one by a relative path or as a module."""
     steps = {"prepare": job.prepare, "train": job.train, "finalize": job.finalize}
     return [script for step, words in steps.items() if (script := _script_of(step, words))]
 
 
 def interpreter_of(content: bytes) -> list[str]:
-    """The words of a script's #! line, less `env` and its options. Empty if it has none."""
+    """Return the words of a script's #! line, without `env` and its options. Empty if it has none."""
     line = content.partition(b"\n")[0].decode("utf-8-sig", errors="replace")
     words = line[2:].split() if line.startswith("#!") else []
     if words[:1] in (["/usr/bin/env"], ["/bin/env"]):
@@ -46,14 +49,14 @@ def interpreter_of(content: bytes) -> list[str]:
 
 
 def parse_python(content: bytes) -> ast.Module:
-    """Raises SyntaxError."""
+    """Parse Python source without printing its warnings. Raises SyntaxError."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # such as of invalid escapes, which the node will give
+        warnings.simplefilter("ignore")  # the node will print them, as for invalid escapes
         try:
             return ast.parse(content)
-        except ValueError as error:  # NUL, before Python 3.11.4
+        except ValueError as error:  # for a NUL byte, before Python 3.11.4
             raise SyntaxError(str(error)) from error
-        except (RecursionError, MemoryError):  # too deeply nested to be judged here
+        except (RecursionError, MemoryError):  # too deeply nested to be checked here
             return ast.Module([], [])
 
 

@@ -1,4 +1,4 @@
-"""Whether the node could start each step's script."""
+"""Checks that the node could start each step's script: that it is sent, is executable, and parses."""
 
 import codecs
 import os
@@ -24,6 +24,7 @@ _Defect = tuple[str, bool]
 
 
 def missing_scripts(job: Job, on: str) -> Iterator[Problem]:
+    """Yield a problem for each step whose script would not be on the node."""
     if job.image and not job.source and on != "local":  # they may be in the image
         return
     for script in scripts_of(job):
@@ -40,23 +41,23 @@ def missing_scripts(job: Job, on: str) -> Iterator[Problem]:
 
 
 def script_problems(job: Job) -> Iterator[Problem]:
-    """Of the scripts that are in the source."""
+    """Yield what would keep the scripts that are in the source from starting."""
     for script in scripts_of(job):
-        is_prepared = script.step != "prepare" and bool(job.prepare)  # which may mend the script, as chmod does
+        is_prepared = script.step != "prepare" and bool(job.prepare)  # which may fix the script, as chmod does
         names_it = re.compile(rf"(chmod|dos2unix|sed)\b.*({re.escape(PurePosixPath(script.name).name)}|\*)")
         if not (path := script.file_in(job.source)) or (is_prepared and names_it.search(" ".join(job.prepare))):
             continue
         # The node looks for a bare name on PATH first.
         is_bare = script.runner == "executable" and "/" not in script.name
         may_be_another = is_bare and (has_own_image(job) or not script.name.endswith(".sh"))
-        with suppress(OSError):  # packing the source says what cannot be read
+        with suppress(OSError):  # an unreadable file is reported when the source is packed
             for message, is_certain in _defects(job, script, path):
                 is_certain = is_certain and not (is_prepared or may_be_another or _train_may_fix(job, script))
                 yield Problem((script.step,), message, depends_on=("source", "image", "prepare"), is_certain=is_certain)
 
 
 def _may_be_made_by_prepare(job: Job, script: Script) -> bool:
-    """As in `prepare: git clone URL yolov5` before `train: yolov5/train.py`."""
+    """Return whether `prepare` names the script's folder, as `git clone URL yolov5` does for `yolov5/train.py`."""
     if script.step == "prepare" or not job.prepare:
         return False
     folders = PurePosixPath(script.name).parts[:-1]
@@ -64,13 +65,13 @@ def _may_be_made_by_prepare(job: Job, script: Script) -> bool:
 
 
 def _may_exist_only_on_node(job: Job, script: Script) -> bool:
-    """Behind a shell's options, a script may be one that an earlier step writes or that is on the image's PATH."""
+    """Return whether a script behind a shell's options may be written by an earlier step or be on the image's PATH."""
     follows_a_step = script.step == "finalize" or (script.step == "train" and bool(job.prepare))
     return script.has_shell_options and (follows_a_step or has_own_image(job))
 
 
 def _train_may_fix(job: Job, script: Script) -> bool:
-    """Whether `train`, or its script, runs chmod or names this script of `finalize`."""
+    """Return whether `train`, or its script, runs chmod or names this script of `finalize`."""
     if script.step != "finalize":
         return False
     texts = [os.fsencode(word) for word in job.train]

@@ -1,4 +1,4 @@
-"""A request against botocore's model of SageMaker, with the maximums, patterns and enums that botocore skips."""
+"""Checks of a request against botocore's SageMaker model, with the maximums, patterns and enums that botocore skips."""
 
 import functools
 import gzip
@@ -16,7 +16,7 @@ _UNITS = {"string": " characters", "list": " entries", "map": " entries"}
 
 
 def conform(request: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
-    """The request with its text turned into the numbers and booleans that the model wants, and what is wrong."""
+    """Return the request with its text converted to the numbers and booleans that the model wants, and its problems."""
     problems: list[Problem] = []
     return _conform(request, "CreateTrainingJobRequest", (), problems), problems
 
@@ -27,7 +27,7 @@ def instance_types() -> list[str]:
 
 @functools.cache
 def _shapes() -> dict[str, Any]:
-    """Read as plain data, since importing botocore would take longer than all the rest of a dry run."""
+    """Read the model as plain JSON, since importing botocore would take longer than all the rest of a dry run."""
     spec = importlib.util.find_spec("botocore")
     assert spec and spec.origin
     path = max(Path(spec.origin).parent.glob("data/sagemaker/*/service-2.json*"))

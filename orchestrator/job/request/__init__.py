@@ -1,1 +1,1 @@
-"""What is sent for a job: the request, the plan and the uploads. Start at `build.py`."""
+"""What is sent for a job: the request, the plan and the uploads. Start at `submission.py`, then read `build.py`."""

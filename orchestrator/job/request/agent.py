@@ -1,4 +1,4 @@
-"""The node agent as one zipapp, built from this package's files without importing them."""
+"""Pack the node agent as one zipapp, from this package's files and without importing them."""
 
 import io
 import zipfile
@@ -10,7 +10,7 @@ _MAIN = b"import sys\n\nfrom orchestrator.node.entrypoint import main\n\nsys.exi
 
 
 def build_agent() -> bytes:
-    """The same bytes wherever and whenever it is built: no dates, and no compressor whose version could differ."""
+    """Return the zipapp. It has no dates and no compression, so its bytes are the same wherever it is built."""
     files = {"__main__.py": _MAIN, "orchestrator/__init__.py": b""}
     for folder in _NODE_FOLDERS:
         for path in (_PACKAGE / folder).rglob("*.py"):

@@ -1,4 +1,4 @@
-"""The pure builder: a job becomes a CreateTrainingJob request and a plan."""
+"""Pure functions that turn a Job into a CreateTrainingJob request and a Plan."""
 
 import math
 import re
@@ -22,12 +22,15 @@ NONCE_VARIABLE = "ORCHESTRATOR_NONCE"
 LOCAL_INSTANCE = "local"
 
 _DEFAULT_SPOT_WAIT = 86400
-_RETRIES = 2  # few, as a save that is too large for SageMaker's sync fails each one alike
+_RETRIES = 2  # few, as a checkpoint that is too large for SageMaker's sync fails every retry too
 _REGEX_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]|.", re.DOTALL)  # an escape, a class or a character
 
 
 def build_request(job: Job, target: Target, name: str, nonce: str, staged: Mapping[str, str]) -> dict[str, Any]:
-    """`staged` has the S3 prefix of each uploaded channel. Raw fields stay text until the request is checked."""
+    """Build the request, and merge the job's raw `sagemaker:` fields over it.
+
+    `staged` has the S3 prefix of each uploaded channel. Raw fields stay text until `check_request` converts them.
+    """
     root = f"s3://{target.bucket}/{ROOT_PREFIX}"
     own_channels = {channel: Input.model_construct(location=uri) for channel, uri in staged.items()}
     channels = {**job.inputs, **{channel: data for channel, data in own_channels.items() if channel not in job.inputs}}
@@ -71,6 +74,7 @@ def build_request(job: Job, target: Target, name: str, nonce: str, staged: Mappi
 
 
 def build_plan(job: Job) -> Plan:
+    """Build the plan, which tells the node agent all that the request does not."""
     raw_environment = job.sagemaker.get("Environment") or {}  # which wins, as every raw field does
     return Plan(
         train=job.train,
@@ -100,14 +104,14 @@ def build_plan(job: Job) -> Plan:
 
 
 def resources_of(job: Job) -> dict[str, Any]:
-    """The request's ResourceConfig, raw fields included. Those are not checked yet."""
+    """Return the request's ResourceConfig, including raw fields, which are not checked yet."""
     raw = job.sagemaker.get("ResourceConfig")
     merged: dict[str, Any] = deep_merge(_resources(job), raw if isinstance(raw, dict) else {})
     return merged
 
 
 def instances_of(job: Job) -> list[str]:
-    """Every instance type that the job may get: its own, those of a list, or those of its instance groups."""
+    """Return every instance type that the job may get: its own, those of a list, or those of its instance groups."""
     resources = resources_of(job)
     lists = [resources.get(field) for field in ("InstancePreferences", "InstanceGroups")]
     choices = [resources, *(choice for entries in lists if isinstance(entries, list) for choice in entries)]
@@ -116,6 +120,7 @@ def instances_of(job: Job) -> list[str]:
 
 
 def is_isolated(job: Job) -> bool:
+    """Return whether network isolation is on, by the job's key or by a raw field."""
     return str(job.sagemaker.get("EnableNetworkIsolation", job.network_isolation)).lower() == "true"
 
 
@@ -141,7 +146,7 @@ def _resources(job: Job) -> dict[str, Any]:
 
 
 def _retry_strategy(job: Job) -> dict[str, int] | None:
-    """Has SageMaker start the job again after its own InternalServerError, within the same time limits."""
+    """Ask SageMaker to retry the job after its own InternalServerError, within the same time limits."""
     if job.checkpoints.sync == "off":  # a retry would pay for all the training again
         return None
     # AWS documents retries on demand and on spot. If it refused them with one of these, the job could not start.
@@ -182,7 +187,7 @@ def _vpc(job: Job, target: Target) -> dict[str, list[str]] | None:
 
 
 def _on_rank_0(regex: str) -> str:
-    """The user's expression, matched only behind rank 0's tag. A leading `^` then means the start of the text."""
+    """Rewrite a metric's regex to match only behind rank 0's tag. A leading `^` then means the start of the text."""
     flags = match[0] if (match := re.match(r"(\(\?[aiLmsu]+\))+", regex)) else ""
     regex = regex.removeprefix(flags)
     tag = tag_line(rank_source(0), "").replace("[", r"\[").replace("]", r"\]")
@@ -194,7 +199,7 @@ def _on_rank_0(regex: str) -> str:
 
 
 def _branches(regex: str) -> list[str]:
-    """The expression, split at each `|` outside parentheses."""
+    """Split a regex at each `|` outside parentheses."""
     branches, depth = [""], 0
     for token in _REGEX_TOKEN.findall(regex):
         depth += (token == "(") - (token == ")")

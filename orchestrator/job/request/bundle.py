@@ -1,4 +1,4 @@
-"""The source bundle: which files go in, and an archive that depends on nothing but their names and contents."""
+"""Choose the files of the source bundle, and write them as a reproducible archive."""
 
 import functools
 import gzip
@@ -28,7 +28,10 @@ _Rules = tuple[tuple[Path, GitIgnoreSpec], ...]
 
 
 def source_files(folder: Path) -> dict[str, Path]:
-    """By their names in the bundle, sorted. Links are followed, since their targets would be missing on the node."""
+    """Return the files to send, by their names in the bundle, sorted.
+
+    Links are followed, since their targets would be missing on the node.
+    """
     files = dict(_walk(folder, folder, _inherited_rules(folder, _IGNORE_FILES), ()))
     is_ignored = _matcher(folder, _OWN_IGNORE_FILES)
     for name in _tracked_files(folder):
@@ -38,17 +41,19 @@ def source_files(folder: Path) -> dict[str, Path]:
 
 
 def all_files(folder: Path) -> dict[str, Path]:
-    """The same without ignore rules, for data."""
+    """Return all the files of an input, by name, sorted. No ignore rules apply to data."""
     return dict(sorted(_walk(folder, folder, None, ()))) if folder.is_dir() else {folder.name: folder}
 
 
 def is_excluded(folder: Path, name: str) -> bool:
+    """Return whether the ignore rules keep this name out of the bundle."""
     return _matcher(folder, _IGNORE_FILES)(name) and (
         _matcher(folder, _OWN_IGNORE_FILES)(name) or name not in _tracked_files(folder)
     )
 
 
 def write_bundle(files: Mapping[str, Path], output: IO[bytes]) -> None:
+    """Write a .tar.gz that depends on nothing but the files' names, contents and executable bits."""
     with (
         gzip.GzipFile(filename="", mode="wb", compresslevel=1, fileobj=output, mtime=0) as compressed,
         tarfile.open(fileobj=compressed, mode="w") as archive,
@@ -91,7 +96,10 @@ def _walk(root: Path, folder: Path, rules: _Rules | None, above: tuple[Path, ...
 
 
 def _tracked_files(folder: Path) -> list[str]:
-    """Less those whose edits git overlooks, as one with a password may be. None without git or a repository."""
+    """Return the files that git tracks, or none without git or a repository.
+
+    Files marked assume-unchanged or skip-worktree are left out, as their local edits may hold a password.
+    """
     # A repository's own settings can name a program to run as its file monitor, or to fetch what a clone lacks.
     git = ["git", "-c", "core.fsmonitor=false", "-C", str(folder), "ls-files", "-z", "-v", "--recurse-submodules"]
     environment = {**os.environ, "GIT_ALLOW_PROTOCOL": ""}
@@ -103,11 +111,11 @@ def _tracked_files(folder: Path) -> list[str]:
 
 
 def _matcher(folder: Path, ignore_files: Sequence[str]) -> Callable[[str], bool]:
-    """Tells whether a name is ignored, by itself or with a folder above it."""
+    """Return a function that tells whether a name is ignored, by itself or with a folder above it."""
 
     @functools.cache
     def rules_within(path: Path) -> _Rules | None:
-        """None for a folder that is ignored."""
+        """Return the rules that apply within a folder, or None if the folder is ignored."""
         if path == folder:
             return _inherited_rules(folder, ignore_files) + _rules_in(folder, ignore_files)
         rules = rules_within(path.parent)
@@ -134,7 +142,7 @@ def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
 
 
 def _inherited_rules(folder: Path, ignore_files: Sequence[str]) -> _Rules:
-    """Those of the enclosing repository, unless they ignore the folder itself, which the user asked for by name."""
+    """Return the enclosing repository's rules, unless they ignore the folder itself, which the user asked for."""
     repository = next((parent for parent in (folder, *folder.parents) if os.path.exists(parent / ".git")), folder)
     rules: _Rules = ()
     for part in folder.relative_to(repository).parts:

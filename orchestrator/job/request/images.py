@@ -37,7 +37,7 @@ ACCOUNTS = dict.fromkeys(_MAIN_REGIONS.split(), "763104351884") | {
 
 
 def aws_image(job: Job, region: str) -> str:
-    """For a list of instance types or for instance groups, the GPU image if any has GPUs: it also runs without them."""
+    """Return the URI of AWS's image for a job. If any of its types has GPUs it is the GPU one, which runs on all."""
     instances = instances_of(job)
     if other := next((instance for instance in instances if instance.startswith(("ml.trn", "ml.inf"))), None):
         raise UsageError(f"AWS's PyTorch image cannot use the accelerators of {other}; set image to a Neuron image")
@@ -46,18 +46,18 @@ def aws_image(job: Job, region: str) -> str:
 
 
 def has_own_image(job: Job) -> bool:
-    """Whether the user chose the image or its base, so that we cannot know what it holds."""
+    """Return whether the user chose the image or its base, so that we cannot know what it holds."""
     return _aws_pytorch(job) is None
 
 
 def is_on_amazon_linux(job: Job) -> bool:
-    """Whether the job has one of AWS's newer images, which have Python 3.12, CUDA 13 and no libGL."""
+    """Return whether the job has one of AWS's newer images, which have Python 3.12, CUDA 13 and no libGL."""
     pytorch = _aws_pytorch(job)
     return pytorch is not None and _major_minor(pytorch) >= _FIRST_ON_AMAZON_LINUX
 
 
 def why_image_cannot_run(job: Job, instance: str) -> str | None:
-    """The reason and the fix, where the job has AWS's image and that does not suit the instance type."""
+    """Return the reason and the fix if the job has AWS's image and that does not suit the instance type."""
     if has_own_image(job):
         return None
     if instance.startswith(_ARM):
@@ -73,18 +73,19 @@ def why_image_cannot_run(job: Job, instance: str) -> str | None:
 
 
 def may_bring_own_torch(job: Job, instance: str) -> bool:
-    """Whether the job may install a build of torch that still supports this type's GPUs."""
+    """Return whether the job may install a build of torch that still supports this type's GPUs."""
     return bool(job.requirements or job.prepare) and not instance.startswith(_ARM)
 
 
 def default_image(region: str, *, gpu: bool, pytorch: str | None = None) -> str:
-    """Needs no network. Other versions and regions than those above come from the SageMaker SDK's table."""
+    """Return an image's URI without using the network. Versions and regions not listed above need the SageMaker SDK."""
     if pytorch in (None, DEFAULT_PYTORCH) and region in ACCOUNTS:
         return f"{ACCOUNTS[region]}.dkr.ecr.{region}.amazonaws.com/pytorch:{_TAGS[gpu]}"
     return sdk_image(region, gpu=gpu, pytorch=pytorch or DEFAULT_PYTORCH)
 
 
 def sdk_image(region: str, *, gpu: bool, pytorch: str) -> str:
+    """Look up an image's URI in the table of the SageMaker SDK, which is optional and slow to import."""
     wanted = f"AWS's image for PyTorch {pytorch} in {region}"
     try:
         with redirect_stdout(sys.stderr):  # on import, the SDK ties its logging to stdout, which is kept for results
@@ -105,7 +106,7 @@ def sdk_image(region: str, *, gpu: bool, pytorch: str) -> str:
 
 
 def _aws_pytorch(job: Job) -> str | None:
-    """The version of AWS's image that the job runs in or builds on. None for any other image."""
+    """Return the PyTorch version of AWS's image that the job runs in or builds on, or None for any other image."""
     algorithm = job.sagemaker.get("AlgorithmSpecification")
     if isinstance(job.image, str) or (isinstance(algorithm, dict) and "TrainingImage" in algorithm):
         return None

@@ -1,4 +1,4 @@
-"""`job.json`: the resolved job, staged beside the plan so that a run can be resumed without its files."""
+"""The format of `job.json`: the resolved job, staged beside the plan so that a run resumes without its files."""
 
 import json
 from dataclasses import asdict, fields

@@ -1,4 +1,4 @@
-"""What passes from the request builder to a backend."""
+"""The values that pass between a backend and the request builder: a Target goes in, and a Submission comes out."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from orchestrator.contract.plan import Plan
 
 @dataclass(frozen=True)
 class Target:
-    """What a backend resolves for a job. The local backends give stand-ins."""
+    """The region, role, bucket, image and network that a backend resolves for a job. Local backends give stand-ins."""
 
     region: str
     role: str
@@ -32,6 +32,8 @@ class Upload:
 
 @dataclass(frozen=True)
 class Submission:
+    """All that a backend needs to start a run: the request, the plan and the files to upload first."""
+
     request: dict[str, Any]  # CreateTrainingJob's parameters
     plan: Plan
     uploads: list[Upload]
@@ -44,6 +46,6 @@ class Submission:
 
 
 def checkpoint_prefix(request: Mapping[str, Any]) -> str | None:
-    """Where a request's checkpoints go under either sync, with a slash at the end. None if they stay on the nodes."""
+    """Return the S3 prefix of a request's checkpoints, ending in a slash, or None if they stay on the nodes."""
     uri = request.get("CheckpointConfig", {}).get("S3Uri") or request.get("Environment", {}).get(STORE_VARIABLE)
     return f"{uri.rstrip('/')}/" if uri else None

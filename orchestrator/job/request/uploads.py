@@ -1,4 +1,4 @@
-"""What is sent to S3 before a job starts, each channel under a hash of its contents."""
+"""Describe what is sent to S3 before a job starts, each channel under a hash of its contents."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ def make_upload(channel: str, files: Mapping[str, Path | bytes], bucket: str) ->
 
 
 def source_upload(files: Mapping[str, Path], bucket: str) -> Upload:
-    """A big bundle is a temporary file, which lasts as long as the Upload does."""
+    """Pack the source bundle as an Upload. A big one is a temporary file, which lasts as long as the Upload does."""
     descriptor, name = tempfile.mkstemp(prefix="orchestrator-source-", suffix=".tar.gz")
     path = Path(name)
     upload = None
@@ -39,7 +39,7 @@ def source_upload(files: Mapping[str, Path], bucket: str) -> Upload:
 
 
 def content_hash(files: Mapping[str, Path | bytes]) -> str:
-    """Of names and contents only, so a copy or a fresh checkout has the same one."""
+    """Hash the files' names and contents only, so that a copy or a fresh checkout has the same hash."""
     names = sorted(files)
     total = hashlib.sha256()
     with ThreadPoolExecutor() as pool:

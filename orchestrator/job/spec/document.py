@@ -1,4 +1,7 @@
-"""YAML as people save it, read into maps, lists and text. No scalar is converted, so `1.10` and `NO` stay as typed."""
+"""Parse a job file's YAML into a tree of dicts, lists and strings, with the line of each key.
+
+No scalar but null is converted, so `1.10` and `NO` stay as typed.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -21,23 +24,27 @@ _PLAIN_TAGS = ("str", "int", "float", "bool", "null", "seq", "map")
 
 
 class Quoted(str):
-    """A scalar that was marked as text, however much it looks like a number."""
+    """A scalar that was quoted or otherwise marked as text, so it stays text even if it looks like a number."""
 
 
 class UnreadableError(Exception):
+    """The file or text could not be parsed. `problems` says why."""
+
     def __init__(self, *problems: Problem) -> None:
         self.problems = problems
 
 
 @dataclass
 class Document:
+    """A parsed job file: its tree, the line of each key, and its mistakes."""
+
     tree: Any = None
     lines: dict[Key, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)  # those that did not stop the reading
 
 
 def read_document(path: Path) -> Document:
-    """Raises UnreadableError."""
+    """Read and parse a job file. Raises UnreadableError."""
     try:
         with path.open("rb") as file:
             data = file.read(FILE_LIMIT + 1)
@@ -51,7 +58,7 @@ def read_document(path: Path) -> Document:
 
 
 def parse_document(text: str) -> Document:
-    """Raises UnreadableError."""
+    """Parse YAML text. Raises UnreadableError."""
     try:
         return _TreeBuilder(text).read()
     except yaml.reader.ReaderError as error:
@@ -60,6 +67,7 @@ def parse_document(text: str) -> Document:
 
 
 def _normalized_text(data: bytes) -> str:
+    """Decode a file, and undo what editors and pasting from the web do to its text."""
     try:
         text = decode(data)
     except UnicodeDecodeError as error:
@@ -95,7 +103,11 @@ def _key_on(line: str) -> Key:
 
 
 class _TreeBuilder(yaml.SafeLoader):
-    """Builds the tree from the parser's events, so that aliases are counted before anything expands them."""
+    """Builds a Document from the events of PyYAML's parser, and enforces the limits as it goes.
+
+    `yaml.compose_all` cannot replace this. It refuses an anchor that is defined twice, forgets where an alias was
+    typed, has no limit on depth or size, and loses the mistakes that precede a syntax error.
+    """
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -115,6 +127,7 @@ class _TreeBuilder(yaml.SafeLoader):
         return self._document
 
     def _root(self) -> Any:
+        """Return the value of the only document that is not empty."""
         tree = None
         self._next()  # the start of the stream
         while not isinstance(start := self._next(), yaml.StreamEndEvent):
@@ -126,7 +139,7 @@ class _TreeBuilder(yaml.SafeLoader):
         return tree
 
     def scan_to_next_token(self) -> None:
-        """PyYAML stops at any tab. Here one between words is a space, and one that indents is noted."""
+        """Extend PyYAML's scanner, which stops at any tab: skip a tab between words, and report one that indents."""
         while True:
             super().scan_to_next_token()
             if self.buffer[self.pointer] != "\t":
@@ -200,6 +213,7 @@ class _TreeBuilder(yaml.SafeLoader):
         return {**merged, **own}
 
     def _count(self, key: Key, event: Any, values: int, characters: int) -> None:
+        """Add to the job's size with aliases expanded, and raise once it is over the limit."""
         self._values += values
         self._characters += characters
         if self._values > EXPANDED_VALUES_LIMIT or self._characters > EXPANDED_TEXT_LIMIT:
@@ -215,6 +229,7 @@ class _TreeBuilder(yaml.SafeLoader):
         self._document.problems.append(Problem(key, message, event.start_mark.line + 1))
 
     def _fatal(self, key: Key, event: Any, message: str) -> UnreadableError:
+        """Report a problem that ends the parsing, and return the error to raise."""
         self._report(key, event, message)
         return UnreadableError(*self._document.problems)
 

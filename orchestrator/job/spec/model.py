@@ -1,4 +1,7 @@
-"""The job file's one model. Validation, the JSON Schema and the reference page all come from it."""
+"""The pydantic model of a job file. Validation, the JSON Schema and the reference page all come from it.
+
+Users read the docstrings and descriptions here, in their editor and in docs/job-file.md.
+"""
 
 import re
 from pathlib import Path
@@ -17,6 +20,8 @@ JOB_VERSION = 1
 
 
 class Section(BaseModel):
+    """The base of each map in a job file. It is frozen, refuses unknown keys, and reads null as the default."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     @model_validator(mode="before")
@@ -32,7 +37,7 @@ class Section(BaseModel):
 
 
 class Input(Section):
-    """One of `from`, `fsx` and `efs` says where the data is."""
+    """Data that every step can read. One of `from`, `fsx` and `efs` says where it is."""
 
     location: Text | None = Field(None, alias="from", description="An S3 prefix, or a local folder or file to upload.")
     mode: Literal["File", "FastFile"] = Field(
@@ -69,7 +74,7 @@ class Input(Section):
 
 
 class BuiltImage(Section):
-    """`submit` builds and pushes it, and pins its digest."""
+    """An image that `submit` builds, pushes and pins by its digest."""
 
     dockerfile: Path | None = Field(None, description="Your own Dockerfile.")
     context: Path | None = Field(None, description="Its build context; by default the Dockerfile's folder.")
@@ -100,26 +105,36 @@ class AwsImage(Section):
 
 
 class Vpc(Section):
+    """The subnets and security groups that the nodes run in."""
+
     subnets: Texts = Field(description="Subnet ids. A job runs in one of them; more improve the odds of capacity.")
     security_groups: Texts = Field(description="Security group ids. One must allow all traffic to and from itself.")
 
 
 class Resume(Section):
-    pattern: Text = Field(alias="from", description="A glob within the checkpoint folder. The newest whole match wins.")
+    """How to find the checkpoint to resume from, and how to pass it to the script."""
+
+    pattern: Text = Field(
+        alias="from", description="A glob within the checkpoint folder. The newest complete match wins."
+    )
     args: Step = Field([], description="Joins `train` when there is such a checkpoint, which is `${checkpoint}`.")
 
 
 class Checkpoints(Section):
+    """How checkpoints are protected and copied to S3."""
+
     sync: values.Sync = Field(
         default="sagemaker",
-        description="What takes checkpoints to S3. `agent` uploads each one whole, and needs boto3 in the image; "
+        description="What takes checkpoints to S3. `agent` uploads only complete ones, and needs boto3 in the image; "
         "`sagemaker` mirrors the folder file by file; with `off`, they stay on the nodes.",
     )
     keep: int = Field(default=DEFAULT_KEEP, ge=1, description="With `sync: agent`: how many checkpoints stay in S3.")
-    guard: bool = Field(default=True, description="With `false`, no file is backed up, judged or moved.")
+    guard: bool = Field(default=True, description="With `false`, no file is backed up, checked or moved.")
 
 
 class Transport(Section):
+    """How the network between ranks is tested, and what to do if NCCL fails on it."""
+
     test_first: bool = Field(
         default=False, description="Time a small all-reduce before training, and report its speed."
     )
@@ -218,7 +233,7 @@ class Job(Section):
     model_from: Literal["leader", "all"] = Field(
         "leader", description="Whose `${model_dir}` becomes the model: `leader`, or `all` for sharded saves."
     )
-    resume: Resume | None = Field(None, description="Which checkpoint to go on from, and how to tell the script.")
+    resume: Resume | None = Field(None, description="Which checkpoint to resume from, and how to tell the script.")
     checkpoints: Checkpoints = Field(default_factory=Checkpoints, description="How checkpoints are kept safe.")
     restarts: int = Field(DEFAULT_RESTARTS, ge=0, description="Failures in a row allowed without a new checkpoint.")
     hang_timeout: values.Timeout = Field(
@@ -239,7 +254,7 @@ class Job(Section):
 
 
 def as_tree(value: Any) -> Any:
-    """A job as the maps, lists and scalars that would load as it. Unlike model_dump, it keeps what was quoted."""
+    """Copy a job or a tree into plain dicts, lists and scalars. Unlike `model_dump`, this keeps `Quoted` strings."""
     if isinstance(value, Section):
         fields = type(value).model_fields
         given = [name for name in fields if name in value.model_fields_set]

@@ -11,14 +11,14 @@ from orchestrator.job.spec.model import as_tree
 from orchestrator.job.spec.problems import Key, Origins, Problem
 
 Overrides = Iterable[str] | Mapping[str, Any]
-Tree = dict[str, Any]
+Tree = dict[str, Any]  # a job as plain dicts, lists and scalars, before it is validated
 
 _TEXT_MAPS = ("env", "secrets", "tags", "metrics")
 _NAMED_MAPS = (*_TEXT_MAPS, "hyperparameters")  # their keys are the user's own, and may hold dots
 
 
 def apply_overrides(tree: Tree, overrides: Overrides, origins: Origins) -> list[Problem]:
-    """Changes the tree. What is set here also wins over `local:`."""
+    """Apply `--set` overrides to the tree in place, and return their mistakes. They also win over `local:`."""
     problems = []
     for override in [overrides] if isinstance(overrides, str) else overrides:
         dotted, equals, text = override.partition("=")
@@ -39,7 +39,10 @@ def apply_overrides(tree: Tree, overrides: Overrides, origins: Origins) -> list[
 
 
 def with_local(tree: Tree) -> Tree:
-    """Maps merge by key. An input, an image or a hyperparameter is replaced whole, and null removes an entry."""
+    """Return the tree with its `local:` section applied.
+
+    Maps merge by key. An input, an image or a hyperparameter is replaced entirely, and null removes an entry.
+    """
     merged = {**tree, "local": {}}
     for name, value in tree["local"].items():
         if name == "sagemaker":
@@ -66,7 +69,10 @@ def remove(tree: Any, key: Key) -> None:
 
 
 def resolve_paths(tree: Tree, folder: Path, overridden: set[Key]) -> None:
-    """Paths are relative to the job file. One from the command line may also be relative to the current folder."""
+    """Make the tree's paths absolute, in place.
+
+    They are relative to `folder`. One from the command line may also be relative to the current folder.
+    """
     for key, parent in _paths_in(tree):
         typed = parent.get(str(key[-1]))
         if not isinstance(typed, str) or not typed or "://" in typed or "\0" in typed:
@@ -78,6 +84,7 @@ def resolve_paths(tree: Tree, folder: Path, overridden: set[Key]) -> None:
 
 
 def _paths_in(tree: Tree, prefix: Key = ()) -> Iterator[tuple[Key, Tree]]:
+    """Yield the key of each value that may be a path, with the map that holds it."""
     yield (*prefix, "source"), tree
     if isinstance(image := tree.get("image"), dict):
         yield (*prefix, "image", "dockerfile"), image
@@ -91,7 +98,7 @@ def _paths_in(tree: Tree, prefix: Key = ()) -> Iterator[tuple[Key, Tree]]:
 
 
 def _is_inside_local_replacement(tree: Tree, key: tuple[str, ...]) -> bool:
-    """Whether the key is part of a value that `local:` replaces whole, so that it must be set there too."""
+    """Return whether the key is part of a value that `local:` replaces entirely, so that it must be set there too."""
     depth = {"image": 1, "inputs": 2, "hyperparameters": 2}.get(key[0], len(key))
     value = tree.get("local")
     for part in key[:depth]:
@@ -100,7 +107,7 @@ def _is_inside_local_replacement(tree: Tree, key: tuple[str, ...]) -> bool:
 
 
 def _split_key(tree: Tree, dotted: str) -> tuple[str, ...]:
-    """`hyperparameters.model.depth` is the key `model.depth`, unless `model` is a map already."""
+    """Split a dotted key. `hyperparameters.model.depth` ends in the key `model.depth`, unless `model` is a map."""
     section, _, rest = dotted.partition(".")
     inner = tree.get(section)
     inner = inner if isinstance(inner, dict) else {}
@@ -112,7 +119,7 @@ def _split_key(tree: Tree, dotted: str) -> tuple[str, ...]:
 
 
 def _read_value(key: tuple[str, ...], text: str) -> Any:
-    """Text as typed, unless it is null, wholly quoted, or a list or map in brackets."""
+    """Parse the value of a `--set`. It stays as typed, unless it is null, quoted, or a list or map in brackets."""
     brackets = ("''", '""') if len(key) > 1 and key[-2] in _TEXT_MAPS else ("''", '""', "[]", "{}")
     if text == "null" or (len(text) > 1 and text[0] + text[-1] in brackets):
         with contextlib.suppress(UnreadableError):
@@ -123,12 +130,13 @@ def _read_value(key: tuple[str, ...], text: str) -> Any:
 
 
 def _as_map(value: Any) -> Any:
-    """A job that was already loaded holds a hyperparameter's map as JSON."""
+    """Parse a hyperparameter's map, which a loaded job holds as JSON. Return any other value unchanged."""
     is_json = isinstance(value, str) and not isinstance(value, Quoted) and value.startswith("{")
     return _read_value((), value) if is_json else value
 
 
 def _put(tree: Tree, key: tuple[str, ...], value: Any) -> bool:
+    """Set a key, creating the maps above it. Return False if something that is not a map is in the way."""
     for depth, part in enumerate(key[:-1]):
         inner = _as_map(tree.get(part))
         if isinstance(inner, str) and key[depth - 1 : depth] == ("inputs",):

@@ -1,4 +1,4 @@
-"""Mistakes in a job, and where each one was typed."""
+"""Mistakes in a job, and the messages that say where each one was typed."""
 
 import difflib
 from collections.abc import Iterable
@@ -8,16 +8,18 @@ from orchestrator.contract.errors import UsageError
 from orchestrator.contract.loglines import plain_text
 from orchestrator.contract.verdict import shorten
 
-Key = tuple[str | int, ...]
+Key = tuple[str | int, ...]  # the path to a value, such as ("inputs", "train", "mode")
 
 MAX_SHOWN = 50
 
 
 @dataclass(frozen=True)
 class Problem:
+    """One mistake in a job: the key that has it, and a message with the cause and the fix."""
+
     key: Key
     message: str
-    line: int | None = None  # where the key alone does not tell
+    line: int | None = None  # given only where the key does not determine it
     depends_on: tuple[str, ...] = ()  # other top-level keys; if one of them is wrong, this may be just a consequence
     is_certain: bool = True  # if not, the job may work, so it gets only a warning
 
@@ -27,14 +29,14 @@ class Problem:
 
 @dataclass
 class Origins:
-    """Where a job's keys came from. It plays no part in whether two jobs are equal."""
+    """The file and line, or the `--set`, that each of a job's keys came from. Jobs are compared without it."""
 
     file: str = field(default="the job", compare=False)
     lines: dict[Key, int] = field(default_factory=dict, compare=False)
     overridden: set[Key] = field(default_factory=set, compare=False)
 
     def error(self, problems: Iterable[Problem]) -> UsageError:
-        """One line for each, in the file's order."""
+        """Return an error with one line for each problem, in the file's order."""
         located = sorted(dict.fromkeys(map(self._locate, problems)), key=lambda pair: pair[0])
         lines = [text for _, text in located[:MAX_SHOWN]]
         if len(located) > MAX_SHOWN:
@@ -62,6 +64,7 @@ def format_key(key: Key) -> str:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """Return the choice that `word` is probably a misspelling of, or None."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word[:100].lower(), by_lower_case, n=1)
     return by_lower_case[matches[0]] if matches else None

@@ -1,4 +1,4 @@
-"""The model as a JSON Schema for editors, and as the tables of the reference page."""
+"""Render the job model as a JSON Schema for editors, and as the tables of the reference page."""
 
 import inspect
 import json
@@ -25,7 +25,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def reference_tables() -> str:
-    """Markdown."""
+    """Return the Markdown with which docs/job-file.md ends."""
     parts = ["## Keys", _key_table(Job)]
     for key, sections in SECTIONS.items():
         parts.append(f"### `{key}.NAME` as a map" if key == "inputs" else f"### `{key}` as a map")
@@ -33,7 +33,7 @@ def reference_tables() -> str:
             parts += [inspect.cleandoc(section.__doc__ or ""), _key_table(section)]
     placeholders = {"inputs.NAME": "that input's folder", "hp.NAME": "that hyperparameter's value", **PLACEHOLDERS}
     placeholders |= {name: f"{meaning}; a whole word" for name, meaning in WORD_PLACEHOLDERS.items()}
-    placeholders["checkpoint"] = "the checkpoint to go on from; only in `resume.args`"
+    placeholders["checkpoint"] = "the checkpoint to resume from; only in `resume.args`"
     placeholders["env.NAME"] = "that variable's value on the node, or nothing if it is not set; only in `env`"
     parts += [
         "## Placeholders",

@@ -1,4 +1,4 @@
-"""A tree becomes a Job, with pydantic's complaints put in a job file's terms."""
+"""Validate a tree as a Job, and reword pydantic's errors in a job file's terms."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -47,12 +47,15 @@ _MESSAGES = {
 
 @dataclass(frozen=True)
 class Validated:
+    """The result of `validate`: a usable Job, and what was wrong with the tree."""
+
     job: Job  # without the keys that were wrong, so that the remaining checks can still run
     problems: list[Problem]
     invalid_keys: set[str]  # top-level keys that were wrong, or that a misspelt key was meant to be
 
 
 def validate(tree: Tree) -> Validated:
+    """Build a Job from the tree's valid keys, and list a problem for each invalid one."""
     tree = as_tree(tree)
     problems: list[Problem] = []
     invalid_keys: set[str] = set()
@@ -81,7 +84,7 @@ def validate(tree: Tree) -> Validated:
 
 
 def _unknown_key(key: tuple[str | int, ...], *, suggest: bool) -> tuple[str, str]:
-    """The message, and the key that was probably meant."""
+    """Return the message for an unknown key, and the key that was probably meant."""
     word = str(key[-1])
     known = [name for section in (SECTIONS[str(key[0])] if key[1:] else (Job,)) for name in section.key_names()]
     meant = _SYNONYMS.get(word) if _SYNONYMS.get(word) in known else suggest and nearest(word, known)

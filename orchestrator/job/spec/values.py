@@ -1,4 +1,4 @@
-"""The kinds of value in a job file: how each is checked, and how an editor's schema sees it."""
+"""The types of a job file's values, each with its validation and its form in the JSON Schema."""
 
 import json
 import math
@@ -19,7 +19,7 @@ _GIGABYTES = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,3})?) ?(?:([gt])(?:i?b)?)?")
 
 
 def matching(pattern: str, expected: str) -> AfterValidator:
-    """The message never repeats the value, which may be a secret in the wrong place."""
+    """Return a validator for a pattern. Its message never repeats the value, which may be a misplaced secret."""
 
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
@@ -30,7 +30,7 @@ def matching(pattern: str, expected: str) -> AfterValidator:
 
 
 def _as_text(value: Any) -> Any:
-    """Python's numbers and booleans as a job file would have them."""
+    """Spell Python's numbers and booleans as a job file would, and refuse characters that are not text."""
     if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
         raise ValueError("holds a character that is not text, such as NUL; remove it")
     return json.dumps(value) if isinstance(value, bool | int | float) else value
@@ -70,7 +70,7 @@ def _scalar(value: Any) -> str:
 
 
 def _as_json(value: Any) -> str:
-    """Unlike json.dumps, keeps each number's spelling wherever JSON allows it."""
+    """Encode a value as JSON. Unlike json.dumps, this keeps each number's spelling wherever JSON allows it."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_as_json(Quoted(key))}: {_as_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
@@ -113,7 +113,7 @@ def _check_metric(pattern: str) -> None:
 
 
 def _off_for_false(value: Any) -> Any:
-    """Other YAML tools read `off` as false, and write it back that way."""
+    """Read false as `off`, since other YAML tools read `off` as false and write it back that way."""
     return "off" if str(value).lower() in ("false", "off") else value
 
 

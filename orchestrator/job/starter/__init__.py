@@ -1,4 +1,4 @@
-"""A first job file, with a script if the user has none."""
+"""What `orchestrator init` writes: a first job file, its schema, and a sample script if the user has none."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _HERE = Path(__file__).parent
 
 
 def write_starter(job_file: Path, script: Path | None) -> list[Path]:
-    """Returns the files that it wrote. It replaces none but the schema."""
+    """Write the starter files and return their paths. Only the schema may replace an existing file."""
     if os.path.lexists(job_file):
         raise UsageError(f"{job_file} exists already; remove it, or choose another name with --output")
     if script and not script.is_file():
@@ -39,7 +39,7 @@ def write_starter(job_file: Path, script: Path | None) -> list[Path]:
 
 
 def starter_warnings(job_file: Path) -> list[str]:
-    """What `submit` would say of the user's script and requirements."""
+    """Return the warnings or errors that `submit` would give for the user's script and requirements."""
     try:
         return [problem.as_warning() for problem in content_problems(load_job(job_file))]
     except UsageError as error:
@@ -65,7 +65,7 @@ def _job_text(job_file: Path, script: Path) -> str:
 
 
 def _runner_of(script: Path) -> str:
-    """What goes before a script that cannot start by itself."""
+    """Return the interpreter to put before a script that cannot start by itself, or ""."""
     if script.suffix == ".py":
         return ""
     with script.open("rb") as file:

@@ -10,7 +10,7 @@ instance: ml.g4dn.xlarge      # one GPU each; a node starts one rank per GPU
 nodes: 2
 max_runtime: 1h               # SageMaker stops the job after this long
 # spot: true                  # much cheaper, for a script that resumes from its checkpoints
-checkpoints: {sync: agent}    # each reaches S3 whole; needs boto3 in the image, which AWS's has
+checkpoints: {sync: agent}    # uploads only complete checkpoints; needs boto3 in the image, which AWS's has
 
 # inputs:
 #   train: s3://bucket/prefix/    # or a local folder; the script finds it at $${inputs.train}

@@ -67,7 +67,7 @@ def test_a_line_that_pip_cannot_follow_on_the_node(tmp_path, line, expected):
         "opencv-python-headless\nultralytics-opencv-headless==8.4.190",
     ],
 )
-def test_a_good_line_passes_in_silence(tmp_path, line):
+def test_a_good_line_passes_without_warnings(tmp_path, line):
     assert submission_of(job_with(tmp_path, line)).warnings == []
 
 

@@ -55,7 +55,7 @@ def test_what_linux_cannot_start_is_refused_in_every_step(tmp_path, content, mod
         b"#!/usr/bin/env python3\nx = 1\r\n",
     ],
 )
-def test_what_linux_can_start_passes_in_silence(tmp_path, content):
+def test_what_linux_can_start_passes_without_warnings(tmp_path, content):
     file = job_with(tmp_path, content)
     assert starts(tmp_path / "src/run.sh")
     assert submission_of(file, *(f"{step}=./run.sh" for step in STEPS)).warnings == []

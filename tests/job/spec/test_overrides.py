@@ -31,7 +31,7 @@ def test_set_wins_over_local(tmp_path):
     assert (job.nodes, job.hyperparameters) == (3, {"epochs": "7", "lr": "0.5"})
 
 
-def test_set_wins_within_a_value_that_local_replaces_whole(tmp_path):
+def test_set_wins_within_a_value_that_local_replaces_entirely(tmp_path):
     write_files(tmp_path, {"sample/a": "", "other/a": ""})
     text = """
         inputs: {a: "s3://acme/a/"}
