@@ -98,9 +98,9 @@ def test_a_syntax_error_is_refused_where_no_newer_python_could_accept_it(tmp_pat
     file = job_with(tmp_path, b"if True:\npass\n", name="export.py")
     assert "finalize: export.py:2 is not valid Python" in mistakes(file, "finalize=export.py", "image=mine:1")[0]
     write_files(tmp_path, {"src/train.py": "def f(:"})
-    monkeypatch.setattr("orchestrator.job.checks.steps._AMAZON_LINUX_PYTHON", sys.version_info[:2])
+    monkeypatch.setattr("orchestrator.job.checks.scripts._AMAZON_LINUX_PYTHON", sys.version_info[:2])
     assert "train: train.py:1 is not valid Python" in mistakes(file)[0]
-    monkeypatch.setattr("orchestrator.job.checks.steps._AMAZON_LINUX_PYTHON", (3, sys.version_info.minor + 1))
+    monkeypatch.setattr("orchestrator.job.checks.scripts._AMAZON_LINUX_PYTHON", (3, sys.version_info.minor + 1))
     assert "unless the image's is newer" in submission_of(file).warnings[0]
 
 
