@@ -13,7 +13,7 @@ from orchestrator.cli.summary import show_next_commands, show_status
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.events import Event
-from orchestrator.runs.history import HISTORY_KINDS
+from orchestrator.contract.state import RunState
 from orchestrator.runs.launch import Launch
 from orchestrator.runs.run import Run
 
@@ -52,20 +52,20 @@ def start_and_follow(out: Output, launch: Launch, *, detach: bool, yes: bool) ->
         resumed = f", from the checkpoints of {launch.origin.name}" if launch.origin else ""
         out.say("Started ", (run.name, "bold"), f" on {run.on}{resumed}")
         if detach:
-            _close(out, run, events=[], exit_code=0)
+            _close(out, run, RunState(), exit_code=0)
         follower.follow()
     except KeyboardInterrupt:
         follower.leave()
-        _close(out, run, follower.events, _INTERRUPTED)
+        _close(out, run, follower.state, _INTERRUPTED)
     except (OrchestratorError, OSError):
         _say_still_billing(out, run)
         raise
-    _close(out, run, follower.events)
+    _close(out, run, follower.state)
 
 
 class _Follower:
     def __init__(self, out: Output, run: Run) -> None:
-        self.events: list[Event] = []
+        self.state = RunState()
         self._out = out
         self._run = run
         self._seen_lines = 0
@@ -88,8 +88,8 @@ class _Follower:
                     self._seen_lines = lines
                     if isinstance(item, LogLine):
                         show_line(self._out, item, description.nodes)
-                    elif item.kind in HISTORY_KINDS:
-                        self.events.append(item)
+                    else:
+                        self.state.apply(item)
             else:
                 self._out.verdict(item, "yellow")
 
@@ -114,8 +114,8 @@ def _say_still_billing(out: Output, run: Run) -> None:
         out.warn(f"detached: {run.name} goes on, and is still billing; `orchestrator stop {run.name}` ends it")
 
 
-def _close(out: Output, run: Run, events: list[Event], exit_code: int | None = None) -> NoReturn:
-    status, can_resume = run.status(events), False
+def _close(out: Output, run: Run, state: RunState, exit_code: int | None = None) -> NoReturn:
+    status, can_resume = run.status_from(run.describe(), state), False
     with suppress(OrchestratorError):  # it is only a hint
         can_resume = status.state in FINAL_STATES and run.can_resume()
     out.say()

@@ -5,8 +5,8 @@ import time
 from orchestrator.backends.base import FINAL_STATES
 from orchestrator.cli.output import Output, Part
 from orchestrator.contract.durations import format_duration
-from orchestrator.runs.checkpoints.newest import Checkpoint
-from orchestrator.runs.history import Attempt
+from orchestrator.contract.state.checkpoint import Checkpoint
+from orchestrator.contract.state.node import Attempt
 from orchestrator.runs.status import Status
 
 STATE_STYLES = {"pending": "yellow", "running": "cyan", "completed": "green", "failed": "red", "stopped": "yellow"}

@@ -9,10 +9,10 @@ from typing import Any
 from orchestrator.backends.base import Description, LogLine, Review
 from orchestrator.contract.events import Event
 from orchestrator.contract.loglines import split_tag
+from orchestrator.contract.state import RunState
 from orchestrator.contract.verdict import Verdict, shorten
 from orchestrator.doctor.privacy import hide
 from orchestrator.doctor.source import script
-from orchestrator.runs.history import history_of
 from orchestrator.runs.status import status_of
 
 Record = dict[str, Any]  # as the script wrote it: `kind`, `node`, `time`, and that kind's own fields
@@ -50,13 +50,16 @@ class Facts:
         return "CheckpointConfig" in self.request
 
     @property
+    def state(self) -> RunState:
+        return RunState.of(self.events())
+
+    @property
     def verdict(self) -> Verdict | None:
         """Why the job failed."""
-        return status_of(self.description, "sagemaker", history_of(self.events())).verdict if self.description else None
+        return status_of(self.description, "sagemaker", self.state).verdict if self.description else None
 
-    def events(self, kind: str | None = None) -> list[Event]:
-        events = filter(None, (Event.from_line(line.text) for line in self.log))
-        return [event for event in events if kind in (None, event.kind)]
+    def events(self) -> list[Event]:
+        return [event for line in self.log if (event := Event.from_line(line.text))]
 
     def printed(self, node: str) -> list[str]:
         """What the node's log holds, without the tags."""

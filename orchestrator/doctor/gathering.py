@@ -13,6 +13,7 @@ from orchestrator.backends.base import FINAL_STATES, Description, LogLine
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.progress import Progress
+from orchestrator.contract.state.payloads import EndedEvent
 from orchestrator.doctor.checks.logs import LATEST_SECONDS
 from orchestrator.doctor.facts import NODES, Facts
 from orchestrator.doctor.source import script
@@ -76,7 +77,7 @@ def collect(run: Run, facts: Facts, aws: Aws) -> None:
         facts.log = list(run.logs(events=True))
         # The nodes of a job that did not complete may never have signed off.
         lost_at = job.ended + LATEST_SECONDS if job.ended and job.state == "completed" else 0
-        while len(facts.events("ended")) < len(NODES) and time.time() < lost_at:
+        while len(facts.state.events(EndedEvent)) < len(NODES) and time.time() < lost_at:
             time.sleep(POLL_SECONDS)
             facts.log = list(run.logs(events=True))
     if job.state not in FINAL_STATES:

@@ -4,8 +4,8 @@ import signal
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.contract.events import Event
 from orchestrator.contract.layout import STOP_GRACE_SECONDS
+from orchestrator.contract.state.payloads import RankEvent
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Fault:
             return "needs two ranks"
         return None
 
-    def order(self, victim: Event) -> dict[str, Any]:
+    def order(self, victim: RankEvent) -> dict[str, Any]:
         """`victim` is the `rank` event of the rank, or of a rank on the node, that is to suffer."""
         details: dict[str, dict[str, Any]] = {
-            "signal": {"host": victim.node, "signum": self.signal, "pid": victim.data["pid"]},
+            "signal": {"host": victim.node, "signum": self.signal, "pid": victim.pid},
             "freeze": {"host": victim.node},
             "stop": {"grace": STOP_GRACE_SECONDS},
         }

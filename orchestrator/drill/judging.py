@@ -1,16 +1,25 @@
 """From a drill's events to what became of the job's work. No I/O and no clock."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from orchestrator.contract.events import Event
 from orchestrator.contract.names import name_some
 from orchestrator.contract.plan import Plan
+from orchestrator.contract.state import RunState
+from orchestrator.contract.state.payloads import (
+    CheckpointEvent,
+    LoadedEvent,
+    NoticeEvent,
+    PhaseEvent,
+    ResumedEvent,
+    TypedEvent,
+    VerdictEvent,
+)
 from orchestrator.contract.verdict import Verdict
 from orchestrator.drill.faults import FAULTS
-from orchestrator.runs.history import verdict_in
 
 LEADER = "algo-1"
 
@@ -47,7 +56,7 @@ class TrainingPeriod:
     end: float | None  # None while it goes on
     stepping: bool
     collectives: int
-    saves: list[Event]
+    saves: list[CheckpointEvent]
     uploaded: int  # how many of those the store has caught up with
 
     @property
@@ -55,7 +64,7 @@ class TrainingPeriod:
         return (self.end or self.start) - self.start
 
     @property
-    def useful_saves(self) -> list[Event]:
+    def useful_saves(self) -> list[CheckpointEvent]:
         return [save for save in self.saves if save.time < self.start + _FINAL_SAVES * self.seconds]
 
 
@@ -93,19 +102,14 @@ class Trial:
         return {**vars(self), "verdict": self.verdict.to_dict() if self.verdict else None, "passed": self.passed}
 
 
-def last_training(events: Sequence[Event]) -> TrainingPeriod | None:
-    own = [event for event in events if event.node == LEADER]
-    begins = [index for index, event in enumerate(own) if _enters(event, "training")]
-    if not begins:
+def last_training(state: RunState) -> TrainingPeriod | None:
+    """Return the leader's latest period of training, or None if it has not trained."""
+    if LEADER not in state.nodes or not (phase := state.nodes[LEADER].training):
         return None
-    first, *later = own[begins[-1] :]
-    stepping = next((event for event in later if event.kind == "stepping"), None)
-    end = next((event.time for event in later if event.kind in ("phase", "verdict", "ended")), None)
-    counts = [int(event.data.get("collectives") or 0) for event in later if event.kind == "usage"]
-    saves = [event for event in events if event.kind == "checkpoint" and event.time >= first.time]
-    commit = max((event.data["commit"] for event in later if event.kind == "uploaded"), default=-1)
-    uploaded = sum(save.data.get("commit", math.inf) <= commit for save in saves)
-    return TrainingPeriod((stepping or first).time, end, bool(stepping), max(counts, default=0), saves, uploaded)
+    saves = [event for event in state.events(CheckpointEvent) if event.time >= phase.entered]
+    uploaded = sum(save.commit is not None and save.commit <= phase.uploaded_commit for save in saves)
+    start = phase.entered if phase.first_collective is None else phase.first_collective
+    return TrainingPeriod(start, phase.ended, phase.first_collective is not None, phase.collectives, saves, uploaded)
 
 
 def is_due(
@@ -122,9 +126,9 @@ def single_checkpoint_warning(baseline: TrainingPeriod, sizes: Mapping[str, int]
     """For a script that keeps one checkpoint under SageMaker's sync. `sizes` are those of the files that it left."""
     if plan.checkpoint_sync != "sagemaker" or len(baseline.saves) < 2:
         return None
-    if not 0 < sum(sizes.values()) < 1.5 * baseline.saves[-1].data.get("bytes", 0):
+    if not 0 < sum(sizes.values()) < 1.5 * (baseline.saves[-1].bytes or 0):
         return None
-    names = {save.data["name"] for save in baseline.saves}
+    names = {save.name for save in baseline.saves}
     if plan.checkpoint_guard and len(names) == 1 and names <= sizes.keys():  # S3 replaces one key in one step
         return None
     return (
@@ -135,19 +139,19 @@ def single_checkpoint_warning(baseline: TrainingPeriod, sizes: Mapping[str, int]
 
 
 def judge(fault: str, record: Record, baseline: TrainingPeriod, plan: Plan) -> Trial:
-    after = [event for event in record.events if event.time >= record.struck]
-    before = last_training([event for event in record.events if event.time < record.struck])
+    after = RunState.of(event for event in record.events if event.time >= record.struck)
+    before = last_training(RunState.of(event for event in record.events if event.time < record.struck))
     recovered = last_training(after)
-    resumed = next((event.data for event in reversed(after) if event.kind == "resumed"), {})
-    checkpoint = resumed.get("name") or resumed.get("checkpoint")
+    checkpoint = next((event.name or event.matched for event in reversed(after.events(ResumedEvent))), None)
     if record.struck == math.inf and record.failure:
         advice = f"The job failed before the fault struck: [{record.failure.cause}] {record.failure.summary}"
         return Trial(fault, "failed", record.runs, advice=[advice])
-    if not after or before is None or (record.completed and _came_too_late(baseline, recovered)):
+    if not after.nodes or before is None or (record.completed and _came_too_late(baseline, recovered)):
         return Trial(fault, "missed", record.runs, advice=[_TOO_LATE])
 
-    noticed = next((event.time - record.struck for event in after if _notices(event)), None)
-    verdicts = [verdict_in(event) for kind in ("verdict", "notice") for event in after if event.kind == kind]
+    noticed = next((event.time - record.struck for event in after.events(TypedEvent) if _shows_detection(event)), None)
+    verdicts = [event.verdict for event in after.events(VerdictEvent)]
+    verdicts += [event.verdict for event in after.events(NoticeEvent)]
     trial = Trial(fault, "started-over", record.runs, noticed, next(filter(None, verdicts), None))
     if (failure := record.failure) and failure != trial.verdict and (record.stored or recovered):
         advice = f"After the fault the job failed again: [{failure.cause}] {failure.summary} {failure.advice}"
@@ -157,7 +161,7 @@ def judge(fault: str, record: Record, baseline: TrainingPeriod, plan: Plan) -> T
         trial = replace(trial, lost_seconds=max(0.0, recovered.end - before.start - baseline.seconds))
     elif not record.completed:
         trial = replace(trial, lost_seconds=record.struck - before.start)
-    unread = next((not event.data["read"] for event in reversed(after) if event.kind == "loaded"), False)
+    unread = next((not event.read for event in reversed(after.events(LoadedEvent))), False)
     if record.completed and recovered and checkpoint and not unread and not _did_it_all_again(baseline, recovered):
         return replace(trial, outcome="resumed", checkpoint=checkpoint)
     if FAULTS[fault].loses_disks and plan.checkpoint_sync == "off":
@@ -203,10 +207,8 @@ def _why_it_started_over(stored: list[str], plan: Plan, checkpoint: str | None, 
     )
 
 
-def _enters(event: Event, phase: str) -> bool:
-    return event.kind == "phase" and event.data.get("phase") == phase
-
-
-def _notices(event: Event) -> bool:
-    suspects = event.kind == "notice" and bool(event.data.get("suspicious"))
-    return suspects or event.kind == "verdict" or _enters(event, "stopping")
+def _shows_detection(event: TypedEvent) -> bool:
+    match event:
+        case NoticeEvent(suspicious=True) | VerdictEvent() | PhaseEvent(phase="stopping"):
+            return True
+    return False

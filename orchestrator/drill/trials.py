@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +14,8 @@ from orchestrator.contract.events import Event
 from orchestrator.contract.layout import STATE_FOLDER
 from orchestrator.contract.names import name_some
 from orchestrator.contract.progress import Progress
+from orchestrator.contract.state import RunState
+from orchestrator.contract.state.payloads import CheckpointEvent, RankEvent, VerdictEvent
 from orchestrator.drill.faults import Fault
 from orchestrator.drill.judging import (
     Record,
@@ -50,44 +52,43 @@ class Drill:
         self._on = on
         self._progress = progress
 
-    def rehearse(self) -> tuple[Status, list[Event]]:
+    def rehearse(self) -> tuple[Status, RunState]:
         """The run without a fault, which the others are measured against."""
         with self._running("baseline") as run:
-            status, events = run.wait(), list(run.events())
+            status, state = run.wait(), RunState.of(run.events())
         self.warnings += status.notes
-        if status.state == "completed" and (baseline := last_training(events)):
+        if status.state == "completed" and (baseline := last_training(state)):
             folder = RunFolder.named(run.name)
             sizes = {name: path.stat().st_size for name, path in _scripts_files(folder).items()}
             self.warnings += filter(None, [single_checkpoint_warning(baseline, sizes, folder.plan)])
-        return status, events
+        return status, state
 
-    def trial(self, fault: Fault, rehearsal: list[Event]) -> Trial:
+    def trial(self, fault: Fault, rehearsal_name: str, rehearsal: RunState) -> Trial:
         baseline = last_training(rehearsal)
-        ranks = len({event.data["rank"] for event in rehearsal if event.kind == "rank"})
-        if reason := fault.reason_to_skip(self.job.nodes, ranks):
+        if reason := fault.reason_to_skip(self.job.nodes, len(rehearsal.ranks)):
             return Trial(fault.name, "skipped", advice=[f"{fault.name} {reason}, so it was not tried."])
         assert baseline, "a rehearsal that completed has trained"
         for share in _SHARES:
             if (trial := self._try(fault, baseline, share)).outcome != "missed":
                 break
-        return _with_model_compared(trial, rehearsal[0].run) if trial.outcome == "resumed" else trial
+        return _with_model_compared(trial, rehearsal_name) if trial.outcome == "resumed" else trial
 
     def _try(self, fault: Fault, baseline: TrainingPeriod, share: float) -> Trial:
-        record, hung = Record(), False
+        record, state, hung = Record(), RunState(), False
         timeout = parse_timeout(self.job.hang_timeout)
         patience = (timeout or 0) + _TIMEOUT_SECONDS if fault.hangs else math.inf
         with self._running(fault.name) as run:
             folder = RunFolder.named(run.name)
             in_store = fault.loses_disks and folder.plan.checkpoint_sync != "off"
-            for now in _ticks(run, record.events.append):
-                if record.struck == math.inf and (victim := _victim(record.events, baseline, share, now, in_store)):
+            for now in _ticks(run, record.events, state):
+                if record.struck == math.inf and (victim := _victim(state, baseline, share, now, in_store)):
                     stored = list(_scripts_files(folder))
                     # Where no event tells of uploads, the store's own files must.
                     if stored or baseline.uploaded or not (in_store and baseline.useful_saves):
-                        saved = [str(event.data["name"]) for event in record.events if event.kind == "checkpoint"]
+                        saved = [event.name for event in state.events(CheckpointEvent)]
                         record.stored, record.struck = stored or saved, time.time()
                         folder.order(**fault.order(victim))
-                elif now > record.struck + patience and not any(event.kind == "verdict" for event in record.events):
+                elif now > record.struck + patience and not state.events(VerdictEvent):
                     hung, patience = True, math.inf
                     folder.order("stop", grace=_GIVE_UP_GRACE_SECONDS)
             status = run.status(record.events)
@@ -125,24 +126,24 @@ def _torn_down(run: Run) -> Iterator[Run]:
         run.wait()
 
 
-def _ticks(run: Run, keep: Callable[[Event], None]) -> Iterator[float]:
+def _ticks(run: Run, events: list[Event], state: RunState) -> Iterator[float]:
     """The time, whenever all events so far have been kept."""
     for line in run.backend.logs(run.name, follow=True):
         if line is None:
             yield time.time()
         elif event := Event.from_line(line.text):
-            keep(event)
+            events.append(event)
+            state.apply(event)
 
 
-def _victim(events: list[Event], baseline: TrainingPeriod, share: float, now: float, in_store: bool) -> Event | None:
+def _victim(state: RunState, baseline: TrainingPeriod, share: float, now: float, in_store: bool) -> RankEvent | None:
     """The last rank, once the time to strike has come."""
-    training = last_training(events)
+    training = last_training(state)
     if not training or training.end or not is_due(baseline, training, share, now, in_store=in_store):
         return None
     if baseline.stepping and not training.stepping:
         return None
-    ranks = [event for event in events if event.kind == "rank"]
-    return max(reversed(ranks), key=lambda event: (event.attempt, event.data["rank"]), default=None)
+    return max(state.ranks.values(), key=lambda event: (event.attempt, event.rank), default=None)
 
 
 def _scripts_files(folder: RunFolder) -> dict[str, Path]:

@@ -1,10 +1,11 @@
 """What orchestrator's own agent concluded. It saw the processes, so its verdict wins over any reading of the text."""
 
 import re
-from contextlib import suppress
 
 from orchestrator.contract.events import EVENT_PREFIX, Event
 from orchestrator.contract.loglines import AGENT
+from orchestrator.contract.state import RunState
+from orchestrator.contract.state.payloads import StartedEvent, WarningEvent, has_damaged_verdict
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.causes import CAUSES
 from orchestrator.postmortem.exports import unwrap_json_line
@@ -21,25 +22,33 @@ _FAILURE_TEXT = re.compile(r"(?:^|AlgorithmError: |\[orchestrator\] failed: )(\[
 
 
 class OwnWords:
+    """The agent's verdicts in a log of any length: from its events, or else from its lines of text."""
+
     def __init__(self) -> None:
-        self.stall: Verdict | None = None  # reported, and not yet cleared or acted on
-        self.restarted: Verdict | None = None  # the last one that a restart followed
-        self.warnings: dict[str, Verdict] = {}
-        # By node. Words, which say less than events, go under no name.
-        self._verdicts: dict[str, Verdict] = {}
-        self._endings: dict[str, str] = {}
+        self.warnings: dict[str, Verdict] = {}  # the last of each cause
+        self._state = RunState(keep_history=False)
+        self._text_verdict: Verdict | None = None
+        self._text_ending: str | None = None
+
+    @property
+    def stall(self) -> Verdict | None:
+        return self._state.suspected_hang
+
+    @property
+    def restarted(self) -> Verdict | None:
+        return self._state.restarted_after
 
     @property
     def verdict(self) -> Verdict | None:
-        """A node that lost the leader knows less than the leader did."""
-        nodes = sorted(self._verdicts, key=lambda node: (not node, self._verdicts[node].cause == "node-lost"))
-        return self._verdicts[nodes[0]] if nodes else None
+        """The verdict that ended the job. A node that lost the leader knows less than the leader did."""
+        verdicts = self._state.final_verdicts.values()
+        return min(verdicts, key=lambda verdict: verdict.cause == "node-lost", default=self._text_verdict)
 
     def ended(self, state: str) -> bool:
-        return state in self._endings.values()
+        return state in (self._text_ending, *self._state.endings.values())
 
     def read(self, line: str) -> bool:
-        """Whether the line is the agent's. A script's lines are behind a tag, so none can pass for one."""
+        """Read one line, and return True if it is the agent's. A script's are behind a tag, so none can pass."""
         if EVENT_PREFIX not in line and "] " not in line:
             return False
         line = unwrap_json_line(line).rstrip()
@@ -47,28 +56,19 @@ class OwnWords:
         if _SCRIPT_TAG.search(before):
             return False
         if event := Event.from_line(marker + after[: after.rfind("}") + 1]):
-            with suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):  # a damaged event
-                self._note(event)
+            if not has_damaged_verdict(event):
+                self._apply(event)
         elif marker and after in _ENDINGS:
-            self._endings[""] = after
+            self._text_ending = after
         elif (text := _FAILURE_TEXT.search(line)) and (" Fix: " in line or text.start(1)):
             verdict = Verdict.from_failure_text(text[1].rstrip('",'))
             if verdict and verdict.cause in CAUSES:
-                self._verdicts.setdefault("", verdict)
+                self._text_verdict = self._text_verdict or verdict
         return bool(marker)
 
-    def _note(self, event: Event) -> None:
-        verdict = Verdict.from_dict(event.data["verdict"]) if event.data.get("verdict") else None
-        if event.kind == "started":  # again, if the platform restarted the job
-            self._endings = {node: state for node, state in self._endings.items() if node not in ("", event.node)}
-            self._verdicts = {node: said for node, said in self._verdicts.items() if node not in ("", event.node)}
-        elif event.kind == "warning" and verdict and verdict.cause in CAUSES:
-            self.warnings[verdict.cause] = verdict
-        elif event.kind in ("notice", "cleared"):
-            self.stall = verdict if event.data.get("suspicious") else None
-        elif event.kind == "verdict" and event.data.get("restart"):
-            self.restarted, self.stall = verdict, None
-        elif event.kind in ("verdict", "ended") and verdict:
-            self._verdicts[event.node] = verdict
-        elif event.kind == "ended":
-            self._endings[event.node] = str(event.data["state"])
+    def _apply(self, event: Event) -> None:
+        match self._state.apply(event):
+            case StartedEvent():  # the platform may have restarted the job
+                self._text_verdict = self._text_ending = None
+            case WarningEvent(verdict=Verdict() as verdict) if verdict.cause in CAUSES:
+                self.warnings[verdict.cause] = verdict

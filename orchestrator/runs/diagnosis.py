@@ -8,10 +8,10 @@ from pathlib import Path
 
 from orchestrator.backends.base import Description
 from orchestrator.contract.errors import OrchestratorError, UsageError
+from orchestrator.contract.state import RunState
 from orchestrator.contract.verdict import Verdict
 from orchestrator.postmortem import diagnose_logs
 from orchestrator.postmortem.logfiles import logs_in, looks_like_text, read_text
-from orchestrator.runs.history import History, history_of
 from orchestrator.runs.run import Run
 from orchestrator.runs.status import blame_checkpoint_sync, is_internal_error, status_of
 
@@ -42,9 +42,9 @@ def diagnose_run(run: Run) -> Verdict:
     verdict = blame_checkpoint_sync(description, diagnose_logs(logs))
     if is_internal_error(description.failure_reason):
         # That is a fact, and goes before a log that shows no failure, or a hang that was only suspected.
-        history = History() if problems else history_of(run.events())
-        if verdict.cause in ("none", "unknown") or verdict == history.notice:
-            verdict = status_of(description, run.on, history).verdict or verdict
+        state = RunState() if problems else RunState.of(run.events())
+        if verdict.cause in ("none", "unknown") or verdict == state.notice:
+            verdict = status_of(description, run.on, state).verdict or verdict
     if problems and not description.failure_reason:
         raise OrchestratorError(problems[0])
     if description.state == "completed" and verdict.cause == "unknown":

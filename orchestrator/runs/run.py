@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -22,9 +22,9 @@ from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.contract.events import EVENT_PREFIX, Event
 from orchestrator.contract.loglines import rank_source, tag_line
 from orchestrator.contract.progress import Progress, no_progress
+from orchestrator.contract.state import RunState
 from orchestrator.contract.verdict import Verdict
 from orchestrator.runs import lines, safety
-from orchestrator.runs.history import HISTORY_KINDS, History, history_of
 from orchestrator.runs.status import Status, status_of, unread_log_note
 
 if TYPE_CHECKING:
@@ -152,10 +152,13 @@ class Run:
     def _status(self, description: Description, events: Iterable[Event] | None = None) -> Status:
         notes = []
         try:
-            history = history_of(self.events() if events is None else events)
+            state = RunState.of(self.events() if events is None else events)
         except OrchestratorError as error:
-            history, notes = History(), [unread_log_note(error)]
-        return status_of(description, self.on, history, self._safety_warnings(description, history), notes)
+            state, notes = RunState(), [unread_log_note(error)]
+        return self.status_from(description, state, notes)
+
+    def status_from(self, description: Description, state: RunState, notes: Sequence[str] = ()) -> Status:
+        return status_of(description, self.on, state, self._safety_warnings(description, state), notes)
 
     def _describe_patiently(self, deadline: float = math.inf) -> Description:
         """Outlasts an outage of the network or of the backend."""
@@ -171,7 +174,7 @@ class Run:
             time.sleep(self._poll_seconds)
 
     def _follow_log(self, shown: set[Phase]) -> Iterator[Phase | LogLine | Event | Verdict]:
-        events: list[Event] = []
+        state = RunState()
         warned: set[str] = set()
         description = self._describe_patiently()
         describe_at, check_at = time.monotonic() + self._poll_seconds, 0.0
@@ -182,14 +185,13 @@ class Run:
                     description = self.describe()
             yield from _unseen(description.phases, shown, until=line.time if line else math.inf)
             if line and (event := Event.from_line(line.text)):
-                if event.kind in HISTORY_KINDS:
-                    events.append(event)
+                state.apply(event)
                 yield event
             elif line:
                 yield line
             elif now >= check_at:  # only when caught up, or the last checkpoint might be still unread
                 check_at = now + _SAFETY_SECONDS
-                warnings = self._safety_warnings(description, history_of(events))
+                warnings = self._safety_warnings(description, state)
                 yield from (warning for warning in warnings if warning.cause not in warned)
                 warned = {warning.cause for warning in warnings}
 
@@ -208,19 +210,19 @@ class Run:
             raise UsageError(f"{self.name} has no node {node}; {known}")
         return node
 
-    def _safety_warnings(self, description: Description, history: History) -> list[Verdict]:
+    def _safety_warnings(self, description: Description, state: RunState) -> list[Verdict]:
         now = description.ended or time.time()
-        suspected = safety.unsaved_work(description, history, {}, now) or safety.overdue_checkpoints(history, now)
+        suspected = safety.unsaved_work(description, state, {}, now) or safety.overdue_checkpoints(state, now)
         if description.state == "completed" or not suspected:
             return []
         try:
             stored = self.backend.checkpoints(self.name)
         except OrchestratorError:  # not being allowed to look says nothing of the sync
-            found = [safety.unsaved_work(description, history, {}, now) if history.attempts else None]
+            found = [safety.unsaved_work(description, state, {}, now) if state.attempts else None]
         else:
-            found = [safety.unsaved_work(description, history, stored, now)]
+            found = [safety.unsaved_work(description, state, stored, now)]
             if description.checkpoint_location:  # else the job asked for them to stay on the nodes
-                found.append(safety.unsynced_checkpoints(history, stored, now))
+                found.append(safety.unsynced_checkpoints(state, stored, now))
         return [warning for warning in found if warning]
 
 

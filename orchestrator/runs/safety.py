@@ -5,26 +5,26 @@ from collections.abc import Mapping
 from orchestrator.backends.base import Description
 from orchestrator.contract.checkpoints import WHOLE_FOLDER, manifest_keys
 from orchestrator.contract.durations import format_duration
-from orchestrator.contract.events import Event
 from orchestrator.contract.layout import STATE_FOLDER
 from orchestrator.contract.names import name_some
+from orchestrator.contract.state import RunState
+from orchestrator.contract.state.payloads import CheckpointEvent, UploadedEvent
 from orchestrator.contract.verdict import Verdict
-from orchestrator.runs.checkpoints.newest import whole_number
-from orchestrator.runs.history import History
 
 UNSAVED_SECONDS = 1800
 SYNC_SECONDS = 300
 _CLOCK_SLACK_SECONDS = 60  # a file can reach the store before its event is written
 
 
-def unsaved_work(description: Description, history: History, stored: Mapping[str, float], now: float) -> Verdict | None:
+def unsaved_work(description: Description, state: RunState, stored: Mapping[str, float], now: float) -> Verdict | None:
     """A spot job that has trained for long since its last checkpoint. `stored` speaks for jobs without events."""
     is_spot = description.request.get("EnableManagedSpotTraining")
-    if not is_spot or description.state != "running" or history.phase not in (None, "training"):
+    if not is_spot or description.state != "running" or state.phase not in (None, "training"):
         return None
     starts = [phase.start for phase in description.phases if phase.name == "Training"]
-    starts += [attempt.trained_from for attempt in history.attempts if attempt.trained_from]
-    saves = [event.time for event in history.checkpoints] if history.attempts else list(stored.values())
+    attempts = state.attempts
+    starts += [attempt.trained_from for attempt in attempts if attempt.trained_from]
+    saves = [event.time for event in state.events(CheckpointEvent)] if attempts else list(stored.values())
     if not starts or now - max(starts + saves) < UNSAVED_SECONDS:
         return None
     unsaved = format_duration(now - max(starts + saves))
@@ -36,13 +36,14 @@ def unsaved_work(description: Description, history: History, stored: Mapping[str
     )
 
 
-def overdue_checkpoints(history: History, now: float) -> list[Event]:
+def overdue_checkpoints(state: RunState, now: float) -> list[CheckpointEvent]:
     """Per node, the newest checkpoint that has had time to reach the store, unless a node has said that it did."""
-    due = {event.node: event for event in history.checkpoints if event.time < now - SYNC_SECONDS}
-    return [event for event in due.values() if not any(_covers(upload, event) for upload in history.uploads)]
+    due = {event.node: event for event in state.events_by_time(CheckpointEvent) if event.time < now - SYNC_SECONDS}
+    uploads = state.events(UploadedEvent)
+    return [event for event in due.values() if not any(_covers(upload, event) for upload in uploads)]
 
 
-def unsynced_checkpoints(history: History, stored: Mapping[str, float], now: float) -> Verdict | None:
+def unsynced_checkpoints(state: RunState, stored: Mapping[str, float], now: float) -> Verdict | None:
     """Nodes of which neither that checkpoint nor a later one is in the store. Scripts delete their older ones."""
     times = dict(stored)
     for name, time in stored.items():
@@ -51,10 +52,10 @@ def unsynced_checkpoints(history: History, stored: Mapping[str, float], now: flo
         while name := name.rpartition("/")[0]:
             times[name] = max(time, times.get(name, time))
     last_manifest = max((stored[key] for key in manifest_keys(stored)), default=None)
-    overdue = {event.node: event for event in overdue_checkpoints(history, now)}
-    for event in history.checkpoints:
+    overdue = {event.node: event for event in overdue_checkpoints(state, now)}
+    for event in state.events_by_time(CheckpointEvent):
         due = overdue.get(event.node)
-        arrived = last_manifest or times.get(str(event.data.get("name")))
+        arrived = last_manifest or times.get(event.name)
         if due and event.time >= due.time and arrived is not None and arrived >= due.time - _CLOCK_SLACK_SECONDS:
             del overdue[event.node]
     if not overdue:
@@ -62,7 +63,7 @@ def unsynced_checkpoints(history: History, stored: Mapping[str, float], now: flo
     oldest = min(overdue.values(), key=lambda event: event.time)
     return Verdict(
         "checkpoint-not-synced",
-        f"checkpoints of {name_some(overdue)} do not appear in S3: {oldest.data.get('name')} was written "
+        f"checkpoints of {name_some(overdue)} do not appear in S3: {oldest.name} was written "
         f"{format_duration(now - oldest.time)} ago, and would not survive the instance",
         nodes=list(overdue),
         advice="Check that the job's role may write to the checkpoint prefix (`orchestrator doctor`), and that a job "
@@ -70,7 +71,7 @@ def unsynced_checkpoints(history: History, stored: Mapping[str, float], now: flo
     )
 
 
-def _covers(upload: Event, checkpoint: Event) -> bool:
+def _covers(upload: UploadedEvent, checkpoint: CheckpointEvent) -> bool:
     """Numbers that were lost in an interruption are used again, so the time counts too."""
-    is_as_new = (whole_number(upload, "commit") or 0) >= (whole_number(checkpoint, "commit") or 0)
+    is_as_new = upload.commit >= (checkpoint.commit or 0)
     return is_as_new and upload.time >= checkpoint.time - _CLOCK_SLACK_SECONDS

@@ -6,9 +6,10 @@ from itertools import pairwise
 from typing import Any
 
 from orchestrator.backends.base import FINAL_STATES, Description, Phase, State
+from orchestrator.contract.state import RunState
+from orchestrator.contract.state.checkpoint import Checkpoint
+from orchestrator.contract.state.node import Attempt
 from orchestrator.contract.verdict import Verdict, shorten
-from orchestrator.runs.checkpoints.newest import Checkpoint
-from orchestrator.runs.history import Attempt, History
 
 EXIT_CODES = {"failed": 100, "stopped": 103}
 _REASON_LIMIT = 2000
@@ -72,18 +73,18 @@ def is_internal_error(reason: str | None) -> bool:
 
 
 def status_of(
-    description: Description, on: str, history: History, warnings: Sequence[Verdict] = (), notes: Sequence[str] = ()
+    description: Description, on: str, run_state: RunState, warnings: Sequence[Verdict] = (), notes: Sequence[str] = ()
 ) -> Status:
     state, over = description.state, description.state in FINAL_STATES
-    verdict = history.verdict if state in ("running", "failed") else None
+    verdict = run_state.verdict if state in ("running", "failed") else None
     if state == "failed" and verdict is None:
         verdict = _verdict_of_reason(description.failure_reason)
     if verdict:
         verdict = blame_checkpoint_sync(description, verdict)
-    attempts = list(history.attempts)
+    attempts = run_state.attempts
     if attempts and attempts[-1].outcome == "running" and state in ("completed", "failed", "stopped"):
         attempts[-1] = replace(attempts[-1], outcome=state, verdict=verdict)
-    notice = None if over else history.notice
+    notice = None if over else run_state.notice
     platform_phase = description.phases[-1].name if description.phases else None
     if retries := len(retries_of(description)):
         times = "once" if retries == 1 else f"{retries} times"
@@ -95,13 +96,13 @@ def status_of(
         attempts=max(len(attempts), 1 + retries + sum(phase.name in _INTERRUPTIONS for phase in description.phases)),
         stop_reason=description.stop_reason,
         verdict=verdict,
-        warnings=[*history.warnings, *warnings, *([notice] if notice else [])],
+        warnings=[*run_state.warnings, *warnings, *([notice] if notice else [])],
         notice=notice,
         history=attempts,
-        phase=None if over else (history.phase if platform_phase == "Training" else None) or platform_phase,
+        phase=None if over else (run_state.phase if platform_phase == "Training" else None) or platform_phase,
         notes=[*description.warnings, *notes],
         description=description,
-        checkpoint=_located(history.checkpoint, description.checkpoint_location),
+        checkpoint=_located(run_state.checkpoint, description.checkpoint_location),
     )
 
 

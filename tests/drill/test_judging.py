@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator.contract.events import Event
 from orchestrator.contract.plan import Plan
+from orchestrator.contract.state import RunState
 from orchestrator.contract.verdict import Verdict
 from orchestrator.drill.faults import FAULTS
 from orchestrator.drill.judging import Record, is_due, judge, last_training, single_checkpoint_warning
@@ -18,6 +19,10 @@ def event(kind, time, **data):
     return Event(kind, "run", "algo-1", 0, 0, time, data)
 
 
+def training_in(events):
+    return last_training(RunState.of(events))
+
+
 def attempt(start, epochs, *, saves=True, collectives=10, pace=1.0, ends=True, resumed=False):
     events = [event("resumed", start - 2, checkpoint="last.pt")] if resumed else []
     events += [event("phase", start - 2, phase="training"), event("stepping", start)]
@@ -29,7 +34,7 @@ def attempt(start, epochs, *, saves=True, collectives=10, pace=1.0, ends=True, r
 
 def trial(recovery, *, fault="kill-rank", plan=PLAN, failure=None, **script):
     events = [*attempt(0, 5, ends=False, **script), event("verdict", 6, verdict=KILLED.to_dict()), *recovery]
-    baseline = last_training(attempt(0, 10, **script))
+    baseline = training_in(attempt(0, 10, **script))
     stored = ["model.pt"] if script.get("saves", True) else []
     return judge(fault, Record(["run"], events, STRUCK, stored, not failure, failure), baseline, plan)
 
@@ -75,7 +80,7 @@ def test_a_script_that_cannot_load_its_own_checkpoint():
 
 def test_a_fault_that_came_too_late_proves_nothing():
     events = attempt(0, 5)
-    result = judge("stop", Record(["run"], events, STRUCK, completed=True), last_training(events), PLAN)
+    result = judge("stop", Record(["run"], events, STRUCK, completed=True), training_in(events), PLAN)
     assert (result.outcome, result.passed) == ("missed", False)
 
 
@@ -103,10 +108,10 @@ def test_the_exact_checkpoint_is_named_where_the_script_is_given_the_folder():
 
 
 def test_a_fault_that_takes_the_disks_waits_for_the_upload():
-    baseline = last_training([*attempt(0, 10), event("uploaded", 11, commit=10)])
+    baseline = training_in([*attempt(0, 10), event("uploaded", 11, commit=10)])
 
     def is_due_after(commit):
-        training = last_training([*attempt(0, 6, ends=False), event("uploaded", 6, commit=commit)])
+        training = training_in([*attempt(0, 6, ends=False), event("uploaded", 6, commit=commit)])
         return is_due(baseline, training, 0.5, 99), is_due(baseline, training, 0.5, 99, in_store=True)
 
     assert (is_due_after(3), is_due_after(4)) == ((True, False), (True, True))
@@ -128,19 +133,19 @@ def test_a_fault_that_takes_the_disks_waits_for_the_upload():
 )
 def test_keeping_one_checkpoint_is_flagged_where_the_sync_could_lose_it(names, left, settings, warned):
     saves = [event("checkpoint", 1, name=name, bytes=100) for name in names]
-    baseline = last_training([event("phase", 0, phase="training"), *saves])
+    baseline = training_in([event("phase", 0, phase="training"), *saves])
     assert bool(single_checkpoint_warning(baseline, left, replace(PLAN, **settings))) == warned
 
 
 def test_a_job_that_fails_before_the_fault_is_told_so():
     record = Record(["run"], attempt(0, 1), failure=BROKEN)
-    assert "before the fault" in judge("stop", record, last_training(attempt(0, 10)), PLAN).advice[0]
+    assert "before the fault" in judge("stop", record, training_in(attempt(0, 10)), PLAN).advice[0]
 
 
 def test_the_fault_strikes_half_way_by_checkpoints_or_else_by_time():
-    saving, plain = last_training(attempt(0, 10)), last_training(attempt(0, 10, saves=False))
-    assert [is_due(saving, last_training(attempt(0, done, ends=False)), 0.5, 99) for done in (3, 4)] == [False, True]
-    assert [is_due(plain, last_training(attempt(0, 0, ends=False)), 0.5, now) for now in (4, 5)] == [False, True]
+    saving, plain = training_in(attempt(0, 10)), training_in(attempt(0, 10, saves=False))
+    assert [is_due(saving, training_in(attempt(0, done, ends=False)), 0.5, 99) for done in (3, 4)] == [False, True]
+    assert [is_due(plain, training_in(attempt(0, 0, ends=False)), 0.5, now) for now in (4, 5)] == [False, True]
 
 
 def test_a_hang_needs_someone_to_wait():

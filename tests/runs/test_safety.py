@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator.backends.base import Description, Phase
 from orchestrator.contract.events import Event
-from orchestrator.runs.history import Attempt, History
+from orchestrator.contract.state import RunState
 from orchestrator.runs.safety import unsaved_work, unsynced_checkpoints
 
 HOUR = 3600
@@ -10,7 +10,8 @@ HOUR = 3600
 
 def history(*saves, phase="training"):
     events = [Event("checkpoint", "run", node, 0, 0, time, {"name": name}) for node, name, time in saves]
-    return History([Attempt(0, 0, trained_from=1)], phase, checkpoints=events)
+    phases = [Event("phase", "run", "algo-1", 0, 0, 1, {"phase": name}) for name in ("training", phase)]
+    return RunState.of([*phases, *events])
 
 
 def running(spot=True, since=0):
@@ -22,7 +23,7 @@ def running(spot=True, since=0):
 def test_a_spot_job_that_has_long_saved_nothing_is_warned_of():
     assert "1h with no checkpoint" in unsaved_work(running(), history(), {}, HOUR + 1).summary
     assert "2h with no new" in unsaved_work(running(), history(("algo-1", "a", HOUR)), {}, 3 * HOUR).summary
-    assert unsaved_work(running(), History(), {}, HOUR).cause == "no-checkpoint"
+    assert unsaved_work(running(), RunState(), {}, HOUR).cause == "no-checkpoint"
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ def test_a_spot_job_that_has_long_saved_nothing_is_warned_of():
         (running(since=HOUR - 60), history(), {}),
         (running(), history(("algo-1", "a", HOUR - 60)), {}),
         (running(), history(phase="finalize"), {}),
-        (running(), History(), {"a": HOUR - 60}),
+        (running(), RunState(), {"a": HOUR - 60}),
     ],
 )
 def test_other_jobs_are_not(description, events, stored):
@@ -63,4 +64,4 @@ def test_checkpoints_that_do_not_reach_the_store(saves, stored, nodes):
 def test_the_leaders_word_that_a_commit_was_uploaded_is_enough(commit, time, warns):
     saved = Event("checkpoint", "run", "algo-1", 0, 0, 1000, {"name": "last.pt", "commit": 5})
     uploaded = Event("uploaded", "run", "algo-1", 0, 0, time, {"name": "last.pt", "commit": commit})
-    assert bool(unsynced_checkpoints(History(checkpoints=[saved], uploads=[uploaded]), {}, HOUR)) == warns
+    assert bool(unsynced_checkpoints(RunState.of([saved, uploaded]), {}, HOUR)) == warns

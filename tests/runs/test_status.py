@@ -4,8 +4,8 @@ import pytest
 
 from orchestrator.backends.base import Description, Phase
 from orchestrator.contract.events import Event
+from orchestrator.contract.state import RunState
 from orchestrator.contract.verdict import Verdict
-from orchestrator.runs.history import history_of
 from orchestrator.runs.status import status_of
 
 CRASH = Verdict("rank-killed", "rank 1 on algo-2 was killed", [1], ["algo-2"])
@@ -32,7 +32,7 @@ def fails(attempt, verdict, restart):
 
 
 def status(state, events, **fields):
-    return status_of(Description("run", state, 0, **fields), "local", history_of(events))
+    return status_of(Description("run", state, 0, **fields), "local", RunState.of(events))
 
 
 def test_the_json_of_a_plain_success():

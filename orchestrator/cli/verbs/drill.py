@@ -52,7 +52,7 @@ def command(
         status, rehearsal = drill.rehearse()
         for name in dict.fromkeys(faults or FAULTS) if status.state == "completed" else ():
             out.note(("==> ", "bold blue"), f"Running it with {name}")
-            trials.append(drill.trial(FAULTS[name], rehearsal))
+            trials.append(drill.trial(FAULTS[name], status.name, rehearsal))
             if trials[-1].outcome == "missed":  # the others would miss too
                 break
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from orchestrator.contract.state.payloads import EndedEvent, StartedEvent, SteppingEvent, UsageEvent, parse_event
 from orchestrator.doctor.checks.outcome import NOT_REACHED, Outcome, held_unless
 from orchestrator.doctor.facts import NODES, Facts, Record
 from orchestrator.doctor.privacy import aws_image_name
@@ -88,7 +89,7 @@ def peer_link(facts: Facts) -> Outcome:
         return "differed", facts.quote(verdict.summary)
     if not facts.records("contract"):  # no node runs `prepare` until all have joined, and reached their neighbours
         return NOT_REACHED
-    starts = [event.time for event in facts.events("started")]
+    starts = [event.time for event in facts.state.events(StartedEvent)]
     apart = f"; they started {max(starts) - min(starts):.0f} s apart" if len(starts) == len(NODES) else ""
     return "held", f"the agents reached each other by name{apart}"
 
@@ -105,10 +106,10 @@ def all_reduce(facts: Facts) -> Outcome:
 
 
 def hang_watch(facts: Facts) -> Outcome:
-    logged = sorted({event.node for event in facts.events("ended")})
+    logged = sorted({event.node for event in facts.state.events(EndedEvent)})
     if not facts.completed or not logged:
         return "not checked", "it takes the log of a completed job"
-    watched = {event.node for event in facts.events("stepping")}
+    watched = {event.node for event in facts.state.events(SteppingEvent)}
     differences = (f"the agent on {node} saw no collective" for node in logged if node not in watched)
     return held_unless(differences, "the agents follow the collectives of this torch")
 
@@ -124,7 +125,8 @@ def gpus(facts: Facts) -> Outcome:
     differences = [
         f"torch can use {count} of {expected} on {node}" for node, count in counts.items() if count != expected
     ]
-    readings = [event.data.get("gpu") for event in facts.events("usage") if facts.completed]
+    usage = (event for event in map(parse_event, facts.events()) if isinstance(event, UsageEvent))
+    readings = [event.readings.get("gpu") for event in usage if facts.completed]
     if readings and all(reading is None for reading in readings):
         differences.append("their use cannot be read with nvidia-smi")
     return held_unless(differences, f"{expected} on each node{', and their use can be read' if readings else ''}")
@@ -133,9 +135,9 @@ def gpus(facts: Facts) -> Outcome:
 def nccl(facts: Facts) -> Outcome:
     if not has_gpus(facts.instance):
         return _NO_GPUS
-    for event in facts.events("warning"):
-        if (warning := event.data.get("verdict", {})).get("cause") == "transport-fallback":
-            return "differed", facts.quote(warning["summary"])
+    for warning in facts.state.warnings:
+        if warning.cause == "transport-fallback":
+            return "differed", facts.quote(warning.summary)
     if (verdict := facts.verdict) and verdict.cause in _NCCL_CAUSES:
         return "differed", facts.quote(verdict.summary)
     if not any(record["backend"] == "nccl" for record in facts.records("reduced")):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from orchestrator.backends.base import FINAL_STATES
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.events import EVENT_PREFIX
-from orchestrator.runs.history import history_of
+from orchestrator.contract.state.payloads import CheckpointEvent, TypedEvent
 from orchestrator.runs.report.account import account_of
 from orchestrator.runs.report.model import Report
 from orchestrator.runs.report.recording import RANK_0_TAG, Recording
@@ -32,7 +32,7 @@ def report_of(run: "Run", *, brief: bool = False) -> Report:
         recording.notes.append(unread_log_note(error))
     report = _assemble(run, recording, run.backend.hourly_price(description))
     # Without a verdict from our agent, the log says more than a FailureReason, which is often a victim's error.
-    if not brief and report.status.state == "failed" and not history_of(recording.events).verdict:
+    if not brief and report.status.state == "failed" and not recording.state.verdict:
         from orchestrator.runs.diagnosis import diagnose_run
 
         if (verdict := diagnose_run(run)).cause not in ("unknown", "none"):
@@ -62,13 +62,14 @@ def _wanted(recording: Recording) -> tuple[str, ...]:
 
 
 def _assemble(run: "Run", recording: Recording, dollars_per_hour: float | None) -> Report:
-    events = recording.events
-    status = run.status(events)
+    state = recording.state
+    status = run.status_from(run.describe(), state)
     description = status.description
     # A failed job's end is when SageMaker noticed, and a clock may be behind, so the last event counts too.
-    known = [description.created, *(event.time for event in events), *(phase.start for phase in description.phases)]
+    known = [description.created, *(phase.start for phase in description.phases)]
+    known += [event.time for event in state.events(TypedEvent)]
     end = max(description.ended or 0 if status.state in FINAL_STATES else time.time(), *known)
-    timeline = timelines(description, events, status.history, end)
+    timeline = timelines(description, state, status.history, end)
     return Report(
         status=replace(status, notes=[*status.notes, *recording.notes]),
         start=description.created,
@@ -77,5 +78,5 @@ def _assemble(run: "Run", recording: Recording, dollars_per_hour: float | None) 
         account=account_of(description, timeline, dollars_per_hour),
         metrics=recording.metrics,
         nodes={node: recording.nodes[node] for node in timeline},
-        checkpoints=[event.time for event in events if event.kind == "checkpoint"],
+        checkpoints=[event.time for event in state.events(CheckpointEvent)],
     )

@@ -6,8 +6,8 @@ from importlib.resources import files
 from itertools import pairwise
 
 from orchestrator.backends.base import FINAL_STATES
+from orchestrator.contract.state.node import Attempt
 from orchestrator.contract.verdict import Verdict
-from orchestrator.runs.history import Attempt
 from orchestrator.runs.report import units
 from orchestrator.runs.report.charts import MOST_LINES, TimeAxis, heat_chart, line_chart, timeline_chart
 from orchestrator.runs.report.markup import Html, element

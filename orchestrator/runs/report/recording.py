@@ -6,23 +6,21 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any
 
 from orchestrator.backends.base import LogLine
 from orchestrator.contract.events import Event
 from orchestrator.contract.loglines import rank_source, tag_line
-from orchestrator.runs.history import HISTORY_KINDS
+from orchestrator.contract.state import RunState
+from orchestrator.contract.state.payloads import StartedEvent, UsageEvent
 from orchestrator.runs.report.series import Series
 
 RANK_0_TAG = tag_line(rank_source(0), "").strip()
-USAGE = ("cpu", "memory_bytes", "network_bytes_per_second", "gpu")
 
 _LAST_LINES = 40
 _LONGEST_LINE = 2000  # for a metric's pattern, which may be slow
 _LONGEST_SHOWN = 400
-_MOST_CHECKPOINTS = 2000
-_OF_EACH_SAVE = ("checkpoint", "uploaded")
+_MOST_SAVES = 2000
 
 
 @dataclass
@@ -35,13 +33,10 @@ class NodeRecord:
 
 class Recording:
     def __init__(self, request: Mapping[str, Any]) -> None:
+        self.state = RunState(max_saves=_MOST_SAVES)
         self.nodes: dict[str, NodeRecord] = defaultdict(NodeRecord)
         self.metrics: dict[str, Series] = {}
         self.notes: list[str] = []
-        self._events: dict[int, Event] = {}  # by their turn in the log
-        self._turns = count()
-        self._unfollowed: dict[tuple[str, str], int] = {}  # by node and kind, in the row of saves that it is in
-        self._superseded: deque[int] = deque()  # checkpoints that another followed at once
         self._patterns: dict[str, re.Pattern[str]] = {}
         for metric in request.get("AlgorithmSpecification", {}).get("MetricDefinitions", []):
             try:
@@ -50,11 +45,6 @@ class Recording:
                 self.notes.append(
                     f"the metric {metric['Name']} is left out, as Python cannot read its pattern: {error}"
                 )
-
-    @property
-    def events(self) -> list[Event]:
-        """In the log's order. Of a long row of checkpoints, older ones are left out, but never the last."""
-        return list(self._events.values())
 
     def add(self, line: LogLine) -> None:
         if event := Event.from_line(line.text):
@@ -70,34 +60,18 @@ class Recording:
     def _add_event(self, event: Event) -> None:
         if not math.isfinite(event.time):
             return
-        node = self.nodes[event.node]
-        if event.kind == "usage":
-            for name in USAGE:
-                if isinstance(value := event.data.get(name), int | float) and 0 <= value < 1e30:
-                    node.usage[name].add(event.time, value)
-            if isinstance(collectives := event.data.get("collectives"), int):
-                node.collectives = collectives
-        elif event.kind in (*HISTORY_KINDS, "stepping"):
-            self._keep(event)
-            if event.kind == "started":
-                for series in node.usage.values():  # between two containers, the node used nothing
+        record = self.nodes[event.node]
+        match self.state.apply(event):
+            case UsageEvent(readings=readings):
+                for name, value in readings.items():
+                    if 0 <= value < 1e30:
+                        record.usage[name].add(event.time, value)
+            case StartedEvent():
+                for series in record.usage.values():  # between two containers, the node used nothing
                     series.add(series.points[-1].time, 0)
                     series.add(event.time, 0)
-            elif event.kind in ("phase", "ended"):
-                node.phase = str(event.data.get("phase") or event.data.get("state"))
-
-    def _keep(self, event: Event) -> None:
-        turn = next(self._turns)
-        self._events[turn] = event
-        if event.kind not in _OF_EACH_SAVE:
-            for kind in _OF_EACH_SAVE:
-                self._unfollowed.pop((event.node, kind), None)
-            return
-        if (before := self._unfollowed.get((event.node, event.kind))) is not None:
-            self._superseded.append(before)
-        self._unfollowed[event.node, event.kind] = turn
-        if len(self._superseded) > _MOST_CHECKPOINTS:
-            del self._events[self._superseded.popleft()]
+        if node := self.state.nodes.get(event.node):
+            record.phase, record.collectives = node.phase_or_ending, node.collectives
 
 
 def _captured(match: re.Match[str]) -> str:

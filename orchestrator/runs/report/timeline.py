@@ -1,16 +1,15 @@
 """What each node was doing at each moment, from the platform's phases and the nodes' events. No I/O and no clock."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from orchestrator.backends.base import Description
-from orchestrator.contract.events import Event
 from orchestrator.contract.names import natural_key
-from orchestrator.runs.checkpoints.newest import committed_at
-from orchestrator.runs.history import Attempt
+from orchestrator.contract.state import RunState
+from orchestrator.contract.state.node import Attempt
+from orchestrator.contract.state.payloads import CheckpointEvent, PhaseEvent, ResumedEvent, TypedEvent, VerdictEvent
 from orchestrator.runs.status import retries_of
 
 
@@ -33,9 +32,6 @@ ACTIVITIES = {
 
 _INTERRUPTIONS = ("Interrupted", "Restarting")
 _UNBILLED = ("Pending", "Starting", "LaunchingMLInstances", "PreparingTrainingStack", *_INTERRUPTIONS)
-_NODE = {"waiting": "waiting", "training": "training", "restarting": "restarting"}
-_NODE |= {"finalize": "finalize", "artifacts": "finalize"}
-_NODE |= dict.fromkeys(("requirements", "prepare", "restoring", "transport"), "prepare")
 
 
 class Span(NamedTuple):
@@ -49,24 +45,26 @@ Period = tuple[float, float]
 
 
 def timelines(
-    description: Description, events: Sequence[Event], attempts: Sequence[Attempt], end: float
+    description: Description, state: RunState, attempts: Sequence[Attempt], end: float
 ) -> dict[str, list[Span]]:
-    """For each node, spans that cover the run from its creation to `end` without gap or overlap."""
-    by_node = defaultdict(list)
-    for event in events:
-        by_node[event.node].append(event)
-    names = by_node.keys() | {f"algo-{number + 1}" for number in range(description.nodes or not by_node)}
-    hangs = [period for own in by_node.values() for period in _hangs(own, end)]
-    discarded = _discarded(events, attempts, end)
+    """Return, for each node, spans that cover the run from its creation to `end` without gap or overlap."""
+    nodes = {event.node: state.nodes[event.node] for event in state.events(TypedEvent)}
+    names = nodes.keys() | {f"algo-{number + 1}" for number in range(description.nodes or not nodes)}
+    hangs: list[Period] = []
+    for node in nodes.values():
+        hangs += node.hangs if node.hung_since is None else [*node.hangs, (node.hung_since, end)]
+    discarded = _discarded(state, attempts, end)
     timeline = {}
-    for node in sorted(names, key=natural_key):
-        marks = [*_platform_marks(description, ours=bool(events)), *_node_marks(by_node[node])]
+    for name in sorted(names, key=natural_key):
+        marks = list(_platform_marks(description, has_agent=bool(nodes)))
+        if name in nodes:
+            marks += [Span(start, 0, activity) for start, activity in nodes[name].activities]
         spans = _overlay(_spans(marks, description.created, end), hangs, "hung")
-        timeline[node] = _overlay(spans, discarded, "discarded")
+        timeline[name] = _overlay(spans, discarded, "discarded")
     return timeline
 
 
-def _platform_marks(description: Description, ours: bool) -> Iterable[Span]:
+def _platform_marks(description: Description, has_agent: bool) -> Iterable[Span]:
     """Marks are spans whose end is not known yet."""
     again, retries = False, retries_of(description)
     for phase in description.phases:
@@ -74,33 +72,10 @@ def _platform_marks(description: Description, ours: bool) -> Iterable[Span]:
         if phase.name in _UNBILLED:
             yield Span(phase.start, 0, "restarting" if again else "waiting", billed=False)
         # Training begins while the image is pulled, and only our agent says when that ends.
-        elif phase.name.startswith("Downloading") or (phase.name == "Training" and ours):
+        elif phase.name.startswith("Downloading") or (phase.name == "Training" and has_agent):
             yield Span(phase.start, 0, "restarting" if again else "download")
         elif phase.name in ("Training", "Uploading"):
             yield Span(phase.start, 0, "training" if phase.name == "Training" else "upload")
-
-
-def _node_marks(events: list[Event]) -> list[Span]:
-    marks: list[Span] = []
-    has_trained = restarting = False
-    for event in events:
-        if event.kind == "stepping" and marks and marks[-1].activity == "training":  # until now it was starting up
-            marks[-1] = marks[-1]._replace(activity="restarting" if restarting else "prepare")
-            marks.append(Span(event.time, 0, "training"))
-        elif activity := _activity(event):
-            if event.kind == "started" or activity == "restarting":
-                restarting = has_trained
-            elif activity == "finalize" or event.kind == "ended" or (marks and marks[-1].activity == "training"):
-                restarting = False
-            has_trained |= activity == "training"
-            marks.append(Span(event.time, 0, "restarting" if restarting and activity != "training" else activity))
-    return marks
-
-
-def _activity(event: Event) -> str | None:
-    if event.kind in ("started", "ended"):
-        return "waiting"
-    return _NODE.get(str(event.data.get("phase"))) if event.kind == "phase" else None
 
 
 def _spans(marks: list[Span], start: float, end: float) -> list[Span]:
@@ -115,58 +90,49 @@ def _spans(marks: list[Span], start: float, end: float) -> list[Span]:
     return spans
 
 
-def _hangs(events: list[Event], end: float) -> Iterable[Period]:
-    """Ranks that wait for one that is working are not hung."""
-    since = None
-    for event in events:
-        stalled = event.data.get("stalled_seconds")
-        began = event.time - stalled if isinstance(stalled, int | float) else event.time
-        if event.kind == "verdict" or (event.kind == "notice" and event.data.get("suspicious")):
-            since = began if since is None else min(since, began)
-        is_over = event.kind in ("verdict", "cleared", "phase", "started", "ended")
-        if since is not None and (is_over or (event.kind == "notice" and not event.data.get("suspicious"))):
-            yield since, event.time
-            since = None
-    if since is not None:
-        yield since, end
-
-
-def _discarded(events: Sequence[Event], attempts: Sequence[Attempt], end: float) -> list[Period]:
-    """Walks back from the last attempt, along the checkpoints that each one loaded."""
+def _discarded(state: RunState, attempts: Sequence[Attempt], end: float) -> list[Period]:
+    """Return the periods whose work was lost, by walking back along the checkpoints that the attempts loaded."""
     periods, until = [], end
     kept = None  # up to when the work of the attempts before this one lives on
-    in_time = sorted(events, key=lambda event: event.time)
     for attempt in reversed(attempts):
-        during = [event for event in in_time if attempt.started <= event.time <= until]
-        kept_here = _kept_at_the_end(attempt, during) if kept is None else kept
+        kept_here = _kept_at_the_end(state, attempt, until) if kept is None else kept
         periods.append((max(kept_here, attempt.started), until))
         if kept_here >= attempt.started and (attempt.trained_from is not None or attempt.resumed_from):
-            kept = _loaded_save(attempt, in_time)
+            kept = _loaded_save(state, attempt)
         until = attempt.started
     return periods
 
 
-def _kept_at_the_end(attempt: Attempt, during: list[Event]) -> float:
-    """For an attempt that no other has followed: all of its work if it got through, else up to its last checkpoint."""
-    steps = (event.data.get("phase") if event.kind == "phase" else event.kind for event in during)
-    # Artifacts are gathered after a failure or a stop as well, so what came first tells.
-    ending = next((step for step in steps if step in ("finalize", "artifacts", "verdict", "stopping")), None)
-    if attempt.outcome in ("running", "completed") or ending in ("finalize", "artifacts"):
+def _kept_at_the_end(state: RunState, attempt: Attempt, until: float) -> float:
+    """Return up to when the last attempt's work is kept: all of it if it got through, else to its last checkpoint."""
+    during = [event for event in state.events_by_time(TypedEvent) if attempt.started <= event.time <= until]
+    if attempt.outcome in ("running", "completed") or _finished_training(during):
         return math.inf
-    return max((event.time for event in during if event.kind == "checkpoint"), default=attempt.started)
+    return max((event.time for event in during if isinstance(event, CheckpointEvent)), default=attempt.started)
 
 
-def _loaded_save(attempt: Attempt, in_time: list[Event]) -> float:
-    """When the checkpoint that this attempt went on from was saved."""
+def _finished_training(events: Iterable[TypedEvent]) -> bool:
+    # Artifacts are gathered after a failure or a stop as well, so what came first decides.
+    for event in events:
+        match event:
+            case PhaseEvent(phase="finalize" | "artifacts"):
+                return True
+            case PhaseEvent(phase="stopping") | VerdictEvent():
+                return False
+    return False
+
+
+def _loaded_save(state: RunState, attempt: Attempt) -> float:
+    """Return when the checkpoint that this attempt resumed from was saved."""
     if not attempt.resumed_from or attempt.loaded is False:
         return -math.inf
-    resumed = next((event for event in in_time if event.kind == "resumed" and event.time >= attempt.started), None)
-    if resumed and resumed.data.get("at") == "finalize":
+    resumed = next((event for event in state.events_by_time(ResumedEvent) if event.time >= attempt.started), None)
+    if resumed and resumed.skips_training:
         return math.inf
-    if resumed and (moment := committed_at(resumed)):
-        return moment
-    saves = [event for event in in_time if event.kind == "checkpoint" and event.time <= attempt.started]
-    named = [event for event in saves if event.data.get("name") == attempt.checkpoint]
+    if resumed and resumed.committed_at:
+        return resumed.committed_at
+    saves = [event for event in state.events(CheckpointEvent) if event.time <= attempt.started]
+    named = [event for event in saves if event.name == attempt.checkpoint]
     return max((event.time for event in named or saves), default=-math.inf)
 
 
