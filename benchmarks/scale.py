@@ -8,7 +8,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,11 @@ from benchmarks.launchers import describe_machine, spread
 from orchestrator.contract.layout import Layout
 from orchestrator.contract.plan import Plan
 from orchestrator.diagnosis.evidence import RankState
-from orchestrator.diagnosis.preflight import NodeFacts
 from orchestrator.diagnosis.stalls import find_stall
+from orchestrator.node import orders
 from orchestrator.node.link import transfer
 from tests.support.ranks import rank, waiting
-from tests.support.simulation import empty_answer, empty_results
+from tests.support.simulation import empty_answer, plain_result
 
 PROCS, SECONDS = 8, 15
 CHECKPOINT_BYTES, COPIES = 2 << 30, 15
@@ -75,14 +74,13 @@ class _Stepping:
         self.on_change: Callable[[], None] = lambda: None
         self._host, self._first = host, number * PROCS
 
-    async def carry_out(self, order: Any) -> dict[str, Any]:
-        if order.action == "train":
+    async def carry_out(self, order: Any, attempt: Any) -> object:
+        if isinstance(order, orders.StartWorkers):
             await asyncio.Event().wait()
-        facts = asdict(NodeFacts(PROCS, PROCS, "2", "code", False, None, {}))
-        return facts if order.action == "set_up" else empty_results()
+        return plain_result(order, procs=PROCS)
 
-    async def answer(self, verb: str, details: Any) -> dict[str, Any]:
-        return await empty_answer(verb)
+    async def answer(self, call: Any) -> object:
+        return await empty_answer(call)
 
     def ranks(self, inspect: bool) -> list[RankState]:
         count = int(time.time() * 8)
@@ -111,7 +109,7 @@ def run_agents(nodes: int, numbers: range) -> None:
             "scale", Layout(), Plan(["t.py"], procs_per_node=PROCS), topology, {}, {}, Path(), None, Path()
         )
         connector = Connector(topology, endpoints[host][0], config.run)
-        await Peer(config, _Stepping(host, number), console, Clock(), connector).run()
+        await Peer(config, _Stepping(host, number), console, Clock(), connector).run(first_attempt=0)
 
     async def agents() -> None:
         console = Console("scale")

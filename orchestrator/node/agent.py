@@ -1,8 +1,9 @@
-"""Puts one node's agent together and runs it. The job's flow is in `leader.py`."""
+"""Puts one node's agent together and runs it. The job's flow is in `leader/job.py`."""
 
 import asyncio
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
@@ -21,18 +22,19 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 async def run_agent(config: NodeConfig, console: Console, stop_requested: list[int]) -> Outcome:
-    """`stop_requested` holds the signals that came before the agent could handle them."""
+    """Run this node's part of the job. `stop_requested` holds the signals that came too early to be handled."""
     loop, topology, plan = asyncio.get_running_loop(), config.topology, config.plan
     loop.set_default_executor(ThreadPoolExecutor(max_workers=32 + 2 * len(topology.hosts)))
     clock, children = Clock(), ProcessManager()
     address = network.own_address(topology)
-    await _learn_about_node(config, children, address)
+    config = await _with_hardware(config, children, address)
 
     connector = Connector(topology, address, config.run)
     work = NodeWork(config, children, console, clock, connector)
-    console.attempt = work.checkpoints.first_attempt
+    first_attempt = work.checkpoints.first_attempt
+    console.label_attempt(first_attempt)
     if not (plan.requirements or plan.prepare or plan.secrets or config.for_toolkit):  # any of which may change torch
-        work.local_ranks.start_standby()
+        work.local_ranks.start_standby(first_attempt)
     peer = Peer(config, work, console, clock, connector)
     peer.server.handlers["files"] = work.checkpoints.serve
     for number in STOP_SIGNALS:
@@ -47,20 +49,22 @@ async def run_agent(config: NodeConfig, console: Console, stop_requested: list[i
             await work.usage.report(work.local_ranks.states)
 
     try:
-        return await peer.run(report_usage())
+        return await peer.run(first_attempt, report_usage())
     finally:
         await children.kill_all()
 
 
-async def _learn_about_node(config: NodeConfig, children: ProcessManager, address: str) -> None:
+async def _with_hardware(config: NodeConfig, children: ProcessManager, address: str) -> NodeConfig:
+    """Return the configuration with what only the machine can tell: its GPUs, and the master's address."""
     topology = config.topology
     try:
-        config.gpus = await hardware.list_gpus(children)
+        gpus = await hardware.list_gpus(children)
     except OSError as error:
         raise failure("gpu-fault", topology.host, str(error)) from None
-    config.master = topology.endpoints[topology.leader][0]
-    if topology.is_leader and address not in await asyncio.to_thread(network.addresses_of, config.master):
-        config.master = address  # its own name resolves late, or to another interface
+    master = topology.endpoints[topology.leader][0]
+    if topology.is_leader and address not in await asyncio.to_thread(network.addresses_of, master):
+        master = address  # its own name resolves late, or to another interface
+    return replace(config, gpus=gpus, master_address=master)
 
 
 def _introduce(config: NodeConfig, console: Console) -> None:

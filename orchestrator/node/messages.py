@@ -1,7 +1,7 @@
-"""The messages between the leader and a node.
+"""The two messages on the standing connection between the leader and a node: its order, and its report.
 
-The protocol is two pieces of state, sent again whenever they change or a connection is made anew: the leader's order
-for a node, and that node's report. Nothing is acknowledged or replayed, so a message may be late, lost or repeated.
+Both are state, sent again whenever they change or a connection is made anew. Nothing is acknowledged or replayed, so a
+message may be late, lost or repeated.
 """
 
 from dataclasses import dataclass, field
@@ -9,35 +9,42 @@ from typing import Any
 
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import RankState
+from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.link import wire
+from orchestrator.node.orders import Order, Wait
 
 
 @dataclass(frozen=True)
-class Order:
+class NumberedOrder:
+    """A node's current order. A new number makes the node drop the last order and carry out this one."""
+
     number: int = 0
-    action: str = "wait"
-    attempt: int = 0
-    details: dict[str, Any] = field(default_factory=dict)
-    inspect: bool = False  # can change without making it a new order
+    order: Order[Any] = field(default_factory=Wait)
+    attempt: AttemptConfig = field(default_factory=AttemptConfig)
+    inspect: bool = False  # whether to report the ranks' stacks too; it can change under the same number
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self)
+        return {**vars(self), "order": self.order.to_message(), "attempt": vars(self.attempt)}
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Order":
-        wire.require(values, number=int, action=str, attempt=int, details=dict, inspect=bool)
+    def from_dict(cls, values: dict[str, Any]) -> "NumberedOrder":
+        wire.require(values, number=int, order=dict, attempt=dict, inspect=bool)
+        order: Order[Any] = Order.from_message(values["order"])
         with wire.decoding():
-            return cls(**values)
+            return cls(**{**values, "order": order, "attempt": AttemptConfig(**values["attempt"])})
 
 
 @dataclass(frozen=True)
 class NodeReport:
-    serial: int = 0
-    order: int = 0  # the one that the rest is about
-    result: dict[str, Any] | None = None  # once it has been carried out
+    """How far a node has got with its order, and the state of its ranks."""
+
+    serial: int = 0  # grows with every change, so that the leader can drop a late report
+    order_number: int = 0  # of the order that the rest is about
+    done: bool = False
+    result: Any = None  # packed; only the order knows its type
     failure: Verdict | None = None
     ranks: list[RankState] = field(default_factory=list)
-    stopping: bool = False
+    stopping: bool = False  # the node has had SIGTERM
 
     def to_dict(self) -> dict[str, Any]:
         ranks = [state.to_dict() for state in self.ranks]
@@ -45,13 +52,14 @@ class NodeReport:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "NodeReport":
-        wire.require(values, serial=int, order=int, result=dict | None, failure=dict | None, ranks=list, stopping=bool)
+        wire.require(values, serial=int, order_number=int, done=bool, result=object, stopping=bool)
+        wire.require(values, failure=dict | None, ranks=list)
         with wire.decoding():
             ranks = [RankState.from_dict(state) for state in values["ranks"]]
             failure = None if values["failure"] is None else Verdict.from_dict(values["failure"])
             return cls(**{**values, "failure": failure, "ranks": ranks})
 
-    def news(self) -> tuple[object, ...]:
-        """What the leader should hear of at once."""
+    def urgent_part(self) -> tuple[object, ...]:
+        """Return the facts whose change wakes the leader at once, rather than at its next check."""
         endings = sum(state.gone + (state.exit_code is not None) for state in self.ranks)
-        return self.result is not None and self.order, bool(self.failure), self.stopping, endings
+        return self.done and self.order_number, bool(self.failure), self.stopping, endings

@@ -9,8 +9,6 @@ from orchestrator.contract.layout import STOPPED_EXIT_CODE, Layout
 from orchestrator.contract.verdict import Verdict
 from orchestrator.node.log.console import Console
 
-SPOT_TIMEOUT = 150.0  # for SageMaker to say that a lost node was an interruption, after which it restarts the job
-
 
 @dataclass(frozen=True)
 class Outcome:

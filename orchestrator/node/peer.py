@@ -6,13 +6,14 @@ from typing import Any
 
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.silence import node_lost
+from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.follower.loop import Follower, Work
 from orchestrator.node.leader.cluster import Cluster
 from orchestrator.node.leader.coordinator import Coordinator
 from orchestrator.node.leader.job import Leader
 from orchestrator.node.link import network
-from orchestrator.node.link.calls import Calls
+from orchestrator.node.link.calls import CallChannel
 from orchestrator.node.link.server import Server
 from orchestrator.node.link.wire import Connector
 from orchestrator.node.log.bugs import BugReporter
@@ -21,33 +22,37 @@ from orchestrator.node.outcome import Outcome
 from orchestrator.node.session import Downlinks, Uplink, attach_leader
 from orchestrator.node.system.clock import Clock
 
-Duty = Coroutine[Any, Any, None]
+Background = Coroutine[Any, Any, None]
 
 
 class Peer:
+    """Connects this node's follower to the leader, which on the first node runs beside it."""
+
     def __init__(self, config: NodeConfig, work: Work, console: Console, clock: Clock, connector: Connector) -> None:
         self._bugs = BugReporter(console, config.topology.host)
-        self.follower = Follower(config, work, console, clock, self._lost)
+        self.follower = Follower(config, work, console, clock, self._blame_lost)
         self.server = Server(config.topology, connector.address, config.run, connector.incarnation, self._bugs)
-        self._calls = Calls(config.topology.host, work.answer, connector, self._bugs)
+        self._calls = CallChannel(config.topology.host, work.answer, connector, self._bugs)
         self.server.handlers["call"] = self._calls.serve
         self._config = config
         self._console = console
         self._clock = clock
         self._connector = connector
 
-    async def run(self, *duties: Duty) -> Outcome:
+    async def run(self, first_attempt: int, *background: Background) -> Outcome:
+        """Take part in the job until it ends. `background` runs meanwhile."""
         config, topology = self._config, self._config.topology
         if not topology.is_leader:
             uplink = Uplink(self._connector, topology.leader, self.follower, self._bugs)
-            return await self._follow(uplink.keep_up(), *duties)
+            return await self._follow(uplink.keep_connected(), *background)
         cluster = Cluster(topology.hosts, self._clock)
         downlinks = Downlinks(cluster, self._connector)
         self.server.handlers["link"] = downlinks.serve
         attach_leader(cluster, self.follower, topology.host)
-        command = Coordinator(cluster, self._console, self._clock, config.plan.hang_timeout, self._lost)
-        leader = Leader(config, command, self._calls.call, self._console, self._clock)
-        outcome = await self._follow(self._lead(leader), *duties)
+        attempt = AttemptConfig(first_attempt, config.plan.hang_timeout)
+        nodes = Coordinator(cluster, attempt, self._console, self._clock, self._blame_lost)
+        leader = Leader(config, nodes, self._calls.call, self._console, self._clock)
+        outcome = await self._follow(self._lead(leader), *background)
         await downlinks.wait_for_goodbyes()
         return outcome
 
@@ -57,10 +62,10 @@ class Peer:
         except Exception as error:  # as the job ended, so no more orders will come
             self.follower.give_up(error)
 
-    async def _follow(self, *duties: Duty) -> Outcome:
-        """Until the follower is done, or any duty raises."""
+    async def _follow(self, *background: Background) -> Outcome:
+        """Run the follower and these tasks, until the follower is done or a task raises."""
         following = asyncio.create_task(self.follower.follow())
-        running: set[asyncio.Task[Any]] = {following, *map(asyncio.create_task, (self.server.serve(), *duties))}
+        running: set[asyncio.Task[Any]] = {following, *map(asyncio.create_task, (self.server.serve(), *background))}
         while not following.done():
             done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
@@ -69,7 +74,7 @@ class Peer:
             task.cancel()
         return following.result()
 
-    def _lost(self, lost: list[str], closed: bool) -> Verdict:
+    def _blame_lost(self, lost: list[str], closed: bool) -> Verdict:
         topology, procs = self._config.topology, self._config.procs
         cut_off = not closed and network.is_down(topology.interface)
         return node_lost(

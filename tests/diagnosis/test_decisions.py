@@ -1,4 +1,4 @@
-"""Exits, restarts, transports and the preflight."""
+"""Exits, transports and the preflight."""
 
 from dataclasses import replace
 
@@ -10,7 +10,6 @@ from orchestrator.diagnosis.causes import ON_OTHER_INSTANCES
 from orchestrator.diagnosis.evidence import blame_nodes
 from orchestrator.diagnosis.exits import explain_exception, explain_exit
 from orchestrator.diagnosis.preflight import NodeFacts, check_nodes
-from orchestrator.diagnosis.restarts import CheckpointProgress, RestartPolicy
 from orchestrator.diagnosis.transports import TransportTestResult, left_to_try, locate_fault, transports
 
 
@@ -41,69 +40,6 @@ def test_an_exit_is_explained(code, tail, out_of_memory, cause):
 def test_a_connection_of_the_scripts_own_is_no_echo():
     error = "ConnectionResetError: [Errno 104] Connection reset by peer"
     assert explain_exception(error, ["/usr/lib/python3.11/ssl.py", error])[0] == "user-exception"
-
-
-def decide(policy, cause, new=False, any_checkpoint=True, worked=60, summary="s", line="t.py:3", **reading):
-    return policy.decide(
-        Verdict(cause, summary), line, CheckpointProgress(new, any_checkpoint, **reading), worked
-    ).restart
-
-
-@pytest.mark.parametrize(
-    ("cause", "facts", "restart"),
-    [
-        ("rank-stalled", {}, True),
-        ("user-exception", {}, False),
-        ("user-exception", {"new": True}, True),
-        ("user-exception", {"ignored": True}, False),
-        ("native-crash", {"ignored": True}, True),
-        ("native-crash", {"ignored": True, "worked": 601}, False),
-        ("bad-arguments", {"new": True}, False),
-        ("missing-module", {"new": True}, False),
-        ("shape-mismatch", {"new": True}, False),
-        ("gpu-fault", {"new": True}, False),
-        ("native-crash", {"any_checkpoint": False, "worked": 599}, True),
-        ("native-crash", {"any_checkpoint": False, "worked": 601}, False),
-    ],
-)
-def test_restarts_go_by_cause(cause, facts, restart):
-    assert decide(RestartPolicy(2), cause, **facts) is restart
-
-
-@pytest.mark.parametrize(
-    "error",
-    [
-        "socket.gaierror: [Errno -3] Temporary failure in name resolution",
-        "botocore.exceptions.NoCredentialsError: Unable to locate credentials",
-        "ClientError: An error occurred (ExpiredToken) when calling the GetObject operation",
-        "ClientError: An error occurred (ServiceQuotaExceededException) when calling the InvokeModel operation",
-        "ClientError: An error occurred (InsufficientCapacityException) when calling the InvokeEndpoint operation",
-        "RuntimeError: Gloo connectFullMesh failed with No route to host",
-        "DistBackendError: Cuda failure: failed to open CUDA IPC handle",
-    ],
-)
-def test_an_error_that_may_pass_is_restarted_like_one_that_is_not_recognised(error):
-    cause, _ = explain_exception(error, [error])
-    assert cause != "user-exception"
-    assert [decide(RestartPolicy(2), cause, new) for new in (True, False)] == [True, False]
-
-
-def test_a_new_checkpoint_starts_the_count_again():
-    policy = RestartPolicy(2)
-    assert [decide(policy, "host-oom", new) for new in (False, False, True, False, False)] == [True] * 4 + [False]
-    assert not decide(RestartPolicy(0), "host-oom", new=True)
-
-
-@pytest.mark.parametrize("facts", [{"read": True}, {"worked": 660}])
-def test_the_same_failure_is_not_retried_for_ever_whatever_its_message(facts):
-    policy = RestartPolicy(2)
-    decisions = [decide(policy, "user-exception", new=True, summary=f"batch {n}", **facts) for n in range(10)]
-    assert decisions == [True] * 9 + [False]
-
-
-def test_a_script_that_resumes_and_gets_on_may_fail_in_one_place_any_number_of_times():
-    policy = RestartPolicy(2)
-    assert all(decide(policy, "user-exception", new=True, read=True, worked=660) for _ in range(100))
 
 
 def test_transports_come_in_the_documented_order():

@@ -9,11 +9,12 @@ import textwrap
 
 import pytest
 
+from orchestrator.node.checkpoints.messages import WaitForChange
 from orchestrator.node.link import wire
-from orchestrator.node.link.calls import Calls
+from orchestrator.node.link.calls import CallChannel
 from orchestrator.node.log.bugs import BugReporter
 from orchestrator.node.log.console import Console
-from orchestrator.node.messages import NodeReport, Order
+from orchestrator.node.messages import NodeReport, NumberedOrder
 from tests.support.interruptions import TORCHLESS
 from tests.support.loopback import REPOSITORY, run_job
 
@@ -73,14 +74,14 @@ def assert_shown_once(outcome):
 @pytest.mark.parametrize(
     ("bug", "nodes"),
     [
-        ("plant(cluster.Cluster, 'hear', lambda _, host, report: host == 'algo-2' and once())", 2),
-        ("plant(follower.Follower, 'hear', lambda *_: os.environ['ORCHESTRATOR_ROOT'][-1] == '2' and once())", 2),
+        ("plant(cluster.Cluster, 'on_message', lambda _, host, report: host == 'algo-2' and once())", 2),
+        ("plant(follower.Follower, 'on_message', lambda *_: os.environ['ORCHESTRATOR_ROOT'][-1] == '2' and once())", 2),
         ("plant(monitor.ProcessMonitor, 'note_exit')", 1),
         ("plant(monitor.ProcessMonitor, 'hear_probe')", 1),
         ("plant(monitor.ProcessMonitor, 'gain_probe')", 1),
         ("plant(work.Usage, 'report')", 1),
     ],
-    ids=["leader's link", "worker's link", "exit", "probe's message", "probe's hello", "usage"],
+    ids=["leader's link", "follower's link", "exit", "probe's message", "probe's hello", "usage"],
 )
 def test_a_bug_in_a_handler_is_shown_and_the_job_completes(run, bug, nodes):
     outcome = run(bug, nodes=nodes)
@@ -88,7 +89,7 @@ def test_a_bug_in_a_handler_is_shown_and_the_job_completes(run, bug, nodes):
     assert outcome.completed and "model: ['model.pt']" in outcome.logs[0]
 
 
-@pytest.mark.parametrize("kind", ["NodeReport", "Order"])
+@pytest.mark.parametrize("kind", ["NodeReport", "NumberedOrder"])
 def test_a_malformed_message_of_a_peer_is_shown_and_the_job_completes(run, kind):
     bug = f"real = messages.{kind}.to_dict; messages.{kind}.to_dict = lambda its: {{'x': 1}} if once() else real(its)"
     outcome = run(bug, nodes=2)
@@ -139,7 +140,7 @@ def test_a_bug_that_ends_the_orders_still_places_the_artifacts(run, bug):
 
 
 def test_a_report_that_never_gets_through_does_not_hang_the_job(run):
-    bug = "plant(messages.NodeReport, 'news', lambda its: any(r.node == 'algo-2' and r.gone for r in its.ranks))"
+    bug = "plant(messages.NodeReport, 'urgent_part', lambda its: any(r.node == 'algo-2' and r.gone for r in its.ranks))"
     impatient = "silence.Contact.is_lost = lambda its, *_: os.path.exists('struck') and its.silent_for > 3"
     script = "while os.environ['RANK'] == '1' and not os.path.exists('../algo-1/model/model.pt'): time.sleep(0.1)"
     outcome = run(f"{bug}\n{impatient}", script, nodes=2)
@@ -161,12 +162,13 @@ def test_foreign_bytes_on_the_ranks_socket_harm_nothing(run):
     assert outcome.completed and not outcome.warnings
 
 
-@pytest.mark.parametrize("message", [Order(), NodeReport()])
+@pytest.mark.parametrize("message", [NumberedOrder(), NodeReport()])
 def test_a_malformed_message_raises_only_a_protocol_error(message):
     good = json.loads(json.dumps(message.to_dict()))
     lines = [b"\xff", b"[]", b"[" * 100_000, json.dumps({**good, "other": 1}).encode()]
     for name in good:
-        lines += [json.dumps({**good, name: value}).encode() for value in (1.5, [[]], [{"rank": 0}])]
+        wrong_values = (1.5, [[]], [{"rank": 0}]) if name != "result" else ()  # whose type only the order knows
+        lines += [json.dumps({**good, name: value}).encode() for value in wrong_values]
         lines += [json.dumps({other: good[other] for other in good if other != name}).encode()]
     assert message.from_dict(good) == message
     for line in lines:
@@ -175,18 +177,18 @@ def test_a_malformed_message_raises_only_a_protocol_error(message):
 
 
 def test_an_answer_that_cannot_be_sent_is_a_failure_and_no_silence():
-    async def answer(verb, details):
+    async def answer(call):
         return {"files": {"a set"}}
 
     async def call(bugs):
         leaders_end, nodes_end = socket.socketpair()
-        serving = asyncio.create_task(Calls("algo-2", answer, None, bugs).serve("algo-1", nodes_end))
+        serving = asyncio.create_task(CallChannel("algo-2", answer, None, bugs).serve("algo-1", nodes_end))
         reader, writer = await asyncio.open_connection(sock=leaders_end)
-        writer.write(wire.encode({"verb": "listing", "details": {}}))
+        writer.write(wire.encode(WaitForChange(after=0).to_message()))
         reply = await asyncio.wait_for(wire.receive(reader), 60)
         writer.close()
         await serving
         return reply
 
     reply = asyncio.run(call(BugReporter(Console("run"), "algo-2")))
-    assert "algo-2 could not answer `listing`: TypeError" in reply["failure"]["summary"]
+    assert "algo-2 could not answer WaitForChange: TypeError" in reply["failure"]["summary"]

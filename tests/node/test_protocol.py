@@ -21,7 +21,7 @@ def test_every_node_ends_and_none_claims_a_success_that_did_not_happen(batch):
             assert states.get("algo-1", "completed") == "completed", seed
         verdicts = {outcome.verdict.summary for outcome in played.outcomes.values() if outcome.verdict}
         assert len({summary for summary in verdicts if " algo-" in summary and "failed" in summary}) <= 1, seed
-        seen.update([*states.values(), *(f"restart {restart}" for _, restart in played.diaries["algo-1"].verdicts)])
+        seen.update([*states.values(), *(f"restart {restart}" for _, restart in played.consoles["algo-1"].verdicts)])
     assert min(seen[kind] for kind in ("completed", "failed", "stopped", "restart True", "restart False")) >= 20
 
 

@@ -18,7 +18,7 @@ async def pass_turns(turns):
 def test_the_wait_for_a_listing_can_be_cancelled_just_as_a_save_is_seen(turns):
     async def main():
         store = SimpleNamespace(folder=SimpleNamespace(serial=0), _news=asyncio.Event())
-        listening = asyncio.create_task(NodeCheckpoints._answer_listing(store, after=0))
+        listening = asyncio.create_task(NodeCheckpoints._wait_for_change(store, after=0))
         await pass_turns(3)
         store._news.set()
         await pass_turns(turns)

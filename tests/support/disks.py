@@ -5,9 +5,12 @@ import json
 import os
 from dataclasses import dataclass, replace
 
-from orchestrator.contract.checkpoints import STATE_KEY, Manifest, unpack_files
+from orchestrator.contract.checkpoints import STATE_KEY, Manifest
+from orchestrator.node import orders
+from orchestrator.node.checkpoints import messages
 from orchestrator.node.checkpoints.listing import FileInfo, Listing
 from orchestrator.node.checkpoints.state import CheckpointState
+from orchestrator.node.link.codec import pack
 
 NOTICED_WITHIN = 0.3
 
@@ -36,7 +39,7 @@ class File:
 
 
 class Node:
-    """It answers the leader's orders and calls as `CheckpointStore` does."""
+    """It answers the leader's orders and calls as `NodeCheckpoints` does."""
 
     def __init__(self, host, nodes, bucket, sync, chance):
         self.files, self.writes, self.backups, self.uploaded = {}, {}, {}, {}
@@ -44,14 +47,14 @@ class Node:
         self._host, self._nodes, self._bucket, self._sync, self._chance = host, nodes, bucket, sync, chance
         self._serial, self._told, self._changed = 0, None, asyncio.Event()
         self._uploading, self.tasks = set(), []
-        self._opened = {"manifest": None}
+        self._downloaded = messages.Downloaded()
         if sync == "sagemaker":
             self.files = {name: replace(file, written=0, closed_at=-1.0, doubt="") for name, file in bucket.items()}
             self.uploaded = dict.fromkeys(self.files, 0.0)
         elif numbers := [key for key in bucket if isinstance(key, int)]:
             manifest = Manifest.from_dict(bucket[max(numbers)])
             self.files = {name: bucket[file.key] for name, file in manifest.files.items() if not file.link}
-            self._opened = {"manifest": manifest.to_dict(), "last": manifest.number}
+            self._downloaded = messages.Downloaded(manifest, last_number=manifest.number)
         self.folders = {os.path.dirname(name) for name in self.files if not name.startswith(".")} - {""}
 
     def put(self, name, file):
@@ -88,16 +91,31 @@ class Node:
         file = self.files.get(f"{self.files[folder].link}/{rest}" if rest and folder in self.files else name)
         return file.step if file and file.size == file.full_size else None
 
-    async def answer(self, verb, details):
+    async def answer(self, request):
         await asyncio.sleep(self._chance.uniform(0, 0.02))
-        return await getattr(self, f"_{verb}")(**details) or {}
+        handlers = {
+            orders.ListCheckpoints: self._final_snapshot,
+            orders.RestoreCheckpoint: self._restore,
+            messages.WaitForChange: self._wait_for_change,
+            messages.BackUp: self._back_up,
+            messages.BackUpInSyncedFolder: self._back_up_in_synced_folder,
+            messages.Prune: self._prune,
+            messages.WriteState: self._write_state,
+            messages.GetUploadTimes: self._upload_times,
+            messages.UploadAgain: self._upload_again,
+            messages.WaitForSync: self._wait_for_sync,
+            messages.Upload: self._upload,
+            messages.PublishManifest: self._publish,
+            messages.DownloadEarlier: self._download_earlier,
+        }
+        return request.unpack_result(pack(await handlers[type(request)](**vars(request))))
 
     def open(self):
         source = self.files if self._sync == "sagemaker" else self._bucket
-        state = json.loads(source[STATE_KEY].text) if STATE_KEY in source else CheckpointState().to_dict()
-        if self._opened["manifest"]:
-            state["commits"] = [self._opened["manifest"]]
-        return {"state": state, **self._opened}
+        state = CheckpointState.from_dict(json.loads(source[STATE_KEY].text) if STATE_KEY in source else {})
+        if self._downloaded.manifest:
+            state.commits = [self._downloaded.manifest]
+        return messages.Inherited(state, downloaded=self._downloaded)
 
     async def _upload_slowly(self, name):
         """As it is at the start, whole or not, and again if it has changed meanwhile."""
@@ -135,85 +153,85 @@ class Node:
         here = self.files.get(name)
         return here if here and self._copy(name, here).holds(saved) else self._backup_of(saved)
 
-    async def _listing(self, after):
+    async def _wait_for_change(self, after):
         while (copies := self._copies()) == self._told and self._serial <= after:
             self._changed.clear()
             await self._changed.wait()
             await asyncio.sleep(0.03)
         self._serial, self._told = self._serial + 1, copies
         listing = Listing(copies, sorted(self.folders))
-        return {"serial": self._serial, "listing": listing.to_dict(), "count": len(copies), "read": None}
+        return messages.FolderSnapshot(listing, self._serial, len(copies))
 
-    async def _survey(self):
-        answer = await self._listing(-1)
+    async def _final_snapshot(self):
+        snapshot = await self._wait_for_change(-1)
         synced = (name for name, file in self.files.items() if name.endswith(".kept"))
-        answer["listing"]["backups"] = [*self.backups, *synced]
-        return {**answer, "died_after_reading": None, "exited_well_after": None, "linked": []}
+        listing = replace(snapshot.listing, backups=[*self.backups, *synced])
+        return messages.FinalSnapshot(listing, snapshot.serial, snapshot.file_count)
 
-    async def _restore(self, lacking, needed, set_aside, prune, for_training):
+    async def _restore(self, lacking, needed_saves, quarantine, prune, for_training):
         await self._prune(prune)
-        for name, saved in unpack_files(lacking).items():
+        for name, saved in lacking.items():
             found = File(link=saved.link) if saved.link else self._nodes[saved.host]._find(name, saved)
             self.put(name, replace(found, written=saved.written, closed_at=-1.0, doubt=""))
-        for name in set(set_aside) - lacking.keys():
+        for name in set(quarantine) - lacking.keys():
             self.delete(name)
         self.folders = {os.path.dirname(name) for name in self._copies()} - {""}
         self.writes = {name: count for name, count in self.writes.items() if name in self.files}
-        return await self._listing(-1)
+        return await self._wait_for_change(-1)
 
     async def _prune(self, names):
         for name in names:
             self.delete(name)
 
-    async def _keep(self, files, retaining):
-        files = unpack_files(files)
+    async def _back_up(self, files, retaining):
         wanted = {*retaining, *(saved.backup_key for saved in files.values())}
         self.backups = {key: file for key, file in self.backups.items() if key in wanted}
         found = {saved.backup_key: self._find(name, saved) for name, saved in files.items()}
         self.backups |= {key: file for key, file in found.items() if file}
-        return {"kept": all(found.values())}
+        return all(found.values())
 
-    async def _hold_in_sync(self, files, retaining):
+    async def _back_up_in_synced_folder(self, files, retaining):
         for name in [name for name in self.files if name.endswith(".kept") and name not in retaining]:
             self.delete(name)
-        found = {saved.backup_key: self._backup_of(saved) for saved in unpack_files(files).values()}
+        found = {saved.backup_key: self._backup_of(saved) for saved in files.values()}
         for key, file in found.items():
             if file and key not in self.files:
                 self.put(key, file)
-        return {"held": all(found.values())}
+        return all(found.values())
 
-    async def _uploaded(self, names):
-        return {"synced": True, "times": {n: self.uploaded[n] for n in names if n in self.uploaded and n in self.files}}
+    async def _upload_times(self, names):
+        times = {name: self.uploaded[name] for name in names if name in self.uploaded and name in self.files}
+        return messages.UploadTimes(times, is_synced=True)
 
     async def _upload_again(self, names):
         for name in self.files.keys() & set(names):
             self.put(name, replace(self.files[name]))
 
-    async def _flush(self):
+    async def _wait_for_sync(self):
         while self._uploading:
             await asyncio.sleep(0.3)
-        return {"synced": True, "left": []}
+        return True
 
     async def _write_state(self, state, forget_trained=False):
-        self.put(STATE_KEY, File(text=json.dumps(state)))
-        return {"written": True}
+        self.put(STATE_KEY, File(text=json.dumps(state.to_dict())))
+        return True
 
     async def _upload(self, number, files):
         sent = {}
-        for name, saved in unpack_files(files).items():
+        for name, saved in files.items():
             await asyncio.sleep(self._chance.choice([0.05, 0.3, 1]))
             if found := self._find(name, saved):
                 self._bucket[f"{number}/{name}"] = found
-                sent[name] = [f"{number}/{name}", saved.size, saved.fingerprint, 0]
+                sent[name] = messages.UploadedFile(f"{number}/{name}", saved.size, saved.fingerprint, 0)
         return sent
 
     async def _publish(self, manifest):
         self._bucket[STATE_KEY] = self.files[STATE_KEY]
         if manifest:
-            self._bucket[manifest["number"]] = manifest
-            needed = {file.get("key") for file in manifest["files"].values()} | {manifest["number"], STATE_KEY}
+            self._bucket[manifest.number] = manifest.to_dict()
+            needed = {file.key for file in manifest.files.values()} | {manifest.number, STATE_KEY}
             for key in self._bucket.keys() - needed:
                 del self._bucket[key]
 
-    async def _download_before(self, save):
-        return {"manifest": None}
+    async def _download_earlier(self, save):
+        return None

@@ -74,7 +74,7 @@ class ModelNode:
         for folder in (self.model, self.output, self.checkpoints, self.code):
             folder.mkdir(parents=True)
         self._console = Console("run", descriptor)
-        self._console.attempt, self._console.event_file = -1, root / "events"
+        self._attempt, self._console.event_file = -1, root / "events"
         self._console.event_file.touch()
         self._writers = []
         topology = Topology(host, ["algo-1", "algo-2"], "eth0", {}, {})
@@ -84,8 +84,8 @@ class ModelNode:
     def attempt(self, files=None):
         """Takes the attempt before for failed, and begins one that saves these files."""
         self.folder.set_aside()
-        self._console.attempt += 1
-        self.folder.begin_attempt()
+        self._attempt += 1
+        self.folder.begin_attempt(self._attempt)
         write(self.model, files or {})
 
     def begin_writing(self, name):

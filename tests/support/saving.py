@@ -11,6 +11,7 @@ from orchestrator.contract.plan import Plan
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import RankState
 from orchestrator.diagnosis.silence import Contact
+from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.config.topology import Topology
 from orchestrator.node.failure import JobFailure
@@ -161,11 +162,12 @@ class Job:
             "run", Layout(), plan, Topology("algo-1", self._hosts, "", {}, {}), {}, {}, Path(), None, Path()
         )
 
-        async def call(host, verb, details):
-            return await nodes[host].answer(verb, details)
+        async def call(host, request):
+            return await nodes[host].answer(request)
 
-        async def ask(action, details):
-            return {host: await call(host, action, its) for host, its in details.items()}
+        async def gather(orders):
+            by_host = orders if isinstance(orders, dict) else dict.fromkeys(nodes, orders)
+            return {host: await call(host, order) for host, order in by_host.items()}
 
         cluster = SimpleNamespace(
             members=nodes,
@@ -173,12 +175,12 @@ class Job:
             ranks=lambda: self._ranks.states if self._ranks else [],
             contacts=lambda hosts=None: dict.fromkeys(nodes, Contact()),
         )
-        command = SimpleNamespace(
-            cluster=cluster, attempt=0, ask=ask, tell=ask, everyone=lambda: {h: {} for h in nodes}
+        coordinator = SimpleNamespace(
+            cluster=cluster, attempt=AttemptConfig(), gather=gather, gather_best_effort=gather
         )
         console = SimpleNamespace(info=self.lines.append, warn=self.warnings.append, event=self._hear)
         self._checkpoints = CheckpointManager(
-            config, nodes["algo-1"].open(), command, call, console, SimpleNamespace(now=now)
+            config, nodes["algo-1"].open(), coordinator, call, console, SimpleNamespace(now=now)
         )
         self._resuming = Resuming(self._checkpoints, self.style.pattern, console)
         self._manifests = {}

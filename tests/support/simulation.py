@@ -3,7 +3,7 @@
 import asyncio
 import random
 import selectors
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.contract.layout import Layout
@@ -11,8 +11,10 @@ from orchestrator.contract.plan import Plan
 from orchestrator.diagnosis.evidence import RankState
 from orchestrator.diagnosis.preflight import NodeFacts
 from orchestrator.diagnosis.silence import node_lost
+from orchestrator.node import orders
+from orchestrator.node.checkpoints import messages
 from orchestrator.node.checkpoints.listing import FileInfo, Listing
-from orchestrator.node.checkpoints.state import CheckpointState
+from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.config.topology import Topology
 from orchestrator.node.failure import failure
@@ -20,6 +22,7 @@ from orchestrator.node.follower.loop import Follower
 from orchestrator.node.leader.cluster import Cluster
 from orchestrator.node.leader.coordinator import Coordinator
 from orchestrator.node.leader.job import Leader
+from orchestrator.node.model.folder import ModelListing
 from orchestrator.node.session import attach_leader
 from orchestrator.node.system.clock import Clock
 
@@ -40,11 +43,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self.now
 
 
-class Diary:
+class RecordingConsole:
     """In place of the console."""
 
     def __init__(self):
-        self.attempt = 0
         self.verdicts = []
 
     def log_verdict(self, verdict, **facts):
@@ -56,7 +58,7 @@ class Diary:
     def warn(self, verdict):
         assert verdict.cause != "unknown", verdict
 
-    event = print_verdict = info
+    event = print_verdict = label_attempt = info
 
 
 @dataclass
@@ -82,22 +84,39 @@ class World:
             self.violations.append(rule)
 
 
-def empty_results():
-    """Of any order, on a node with no checkpoints."""
-    opened = {"state": CheckpointState().to_dict(), "first_attempt": 0, "trained": None}
-    surveyed = {"died_after_reading": None, "exited_well_after": None, "linked": []}
-    return {**opened, **surveyed, "listing": Listing().to_dict(), "serial": 0, "count": 0, "read": None}
+def plain_result(order, files=None, procs=1):
+    """What an order gives on a healthy node whose checkpoint folder holds these files."""
+    match order:
+        case orders.SetUp():
+            return NodeFacts(0, procs, "2", "code", False, None, {})
+        case orders.OpenCheckpoints():
+            return messages.Inherited()
+        case orders.RestoreResults():
+            return False
+        case orders.ListCheckpoints():
+            return messages.FinalSnapshot(Listing(files or {}))
+        case orders.RestoreCheckpoint():
+            return messages.FolderSnapshot(Listing(files or {}))
+        case orders.StopWorkers() | orders.CollectArtifacts():
+            return ModelListing(["model.pt"])
+    return None
 
 
-async def empty_answer(verb):
-    """To any call, from a node whose checkpoints do not change."""
-    if verb == "listing":
-        await asyncio.sleep(20)
-        return {}
-    return {"written": True, "kept": True, "held": True, "synced": False, "times": {}}
+async def empty_answer(call):
+    """What a call gives on a node whose checkpoints do not change, and are not synced."""
+    match call:
+        case messages.WaitForChange():
+            await asyncio.sleep(20)
+        case messages.WriteState() | messages.BackUp() | messages.BackUpInSyncedFolder():
+            return True
+        case messages.WaitForSync():
+            return False
+        case messages.GetUploadTimes():
+            return messages.UploadTimes({}, is_synced=False)
+    return None
 
 
-class PlayedWork:
+class SimulatedWork:
     def __init__(self, world, host):
         self.on_change = lambda: None
         self._world, self._host = world, host
@@ -111,26 +130,24 @@ class PlayedWork:
     def begin_stop(self):
         self._stopping = True
 
-    async def carry_out(self, order):
-        world, action = self._world, order.action
-        if action in ("train", "finalize"):
-            world.require(not self._stopping, f"{action} began after SIGTERM")
-            return await getattr(self, f"_{action}")(order.attempt)
+    async def carry_out(self, order, attempt):
+        world = self._world
+        if work := {orders.StartWorkers: self._train, orders.Finalize: self._finalize}.get(type(order)):
+            world.require(not self._stopping, f"{order} began after SIGTERM")
+            return await work(attempt.number)
         await asyncio.sleep(world.random.choice([0, 0, 0.01, 0.5]))
-        if action in ("halt", "settle"):
+        if isinstance(order, orders.StopWorkers | orders.Shutdown):
             world.running.pop(self._host, None)
         elif world.random.random() < world.failure_rate:
-            raise failure("step-failed", self._host, f"{action} failed")
-        if action == "settle":
-            world.settled[self._host] = order.details["outcome"]["state"]
-        world.published = world.published or (action == "publish" and order.details["strict"])
-        if action == "set_up":
-            return asdict(NodeFacts(0, 1, "2", "code", False, None, {}))
+            raise failure("step-failed", self._host, f"{type(order).__name__} failed")
+        if isinstance(order, orders.Shutdown):
+            world.settled[self._host] = order.outcome.state
+        world.published = world.published or order == orders.CollectArtifacts(strict=True)
         files = {"last.pt": FileInfo(1, self._version, self._version, writes=self._version)} if self._version else {}
-        return {**empty_results(), "listing": Listing(files).to_dict(), "model": ["model.pt"]}
+        return plain_result(order, files)
 
-    async def answer(self, verb, details):
-        return await empty_answer(verb)
+    async def answer(self, call):
+        return await empty_answer(call)
 
     async def _train(self, attempt):
         world = self._world
@@ -164,7 +181,6 @@ class PlayedWork:
         if world.random.random() < world.failure_rate:
             raise failure("step-failed", self._host, "finalize failed")
         world.finalized += 1
-        return {}
 
 
 class Simulation:
@@ -177,10 +193,10 @@ class Simulation:
             self.world.crash_rate, self.world.failure_rate = chance.choice([0, 0.1, 0.4]), chance.choice([0, 0, 0.03])
         self._plan = Plan(["t.py"], finalize=["f.py"], hang_timeout=15, spot=chance.random() < 0.03)
         self._drop_rate, self._delay = chance.choice([0, 0.05, 0.1]), chance.choice([0.001, 0.1, 0.8])
-        self._troubles = ["blip"] if calm else chance.choices(["blip", "cut", "death", "stop"], k=chance.randint(0, 2))
+        self._faults = ["blip"] if calm else chance.choices(["blip", "cut", "death", "stop"], k=chance.randint(0, 2))
         self._cut = set()
         self._tasks = {host: [] for host in self._hosts}
-        self.followers, self.outcomes, self.diaries = {}, {}, {}
+        self.followers, self.outcomes, self.consoles = {}, {}, {}
 
     def run(self):
         loop = VirtualLoop()
@@ -199,9 +215,9 @@ class Simulation:
         nodes = [asyncio.create_task(self._node(host, clock if host == "algo-1" else Clock())) for host in self._hosts]
         for host, task in zip(self._hosts, nodes, strict=True):
             self._tasks[host].append(task)
-        for kind in self._troubles:
+        for kind in self._faults:
             when, host = self._random.uniform(0.5, 14), self._random.choice(self._hosts)
-            asyncio.get_running_loop().call_later(when, self._strike, kind, host)
+            asyncio.get_running_loop().call_later(when, self._inject, kind, host)
         await asyncio.wait(nodes)
         for task in (task for tasks in self._tasks.values() for task in tasks if task.done() and not task.cancelled()):
             task.result()
@@ -213,15 +229,15 @@ class Simulation:
         def lost(hosts, closed):
             return node_lost(hosts, closed, hosts=self._hosts, procs=1, observer=host, observer_is_cut_off=False)
 
-        self.diaries[host] = diary = Diary()
-        self.followers[host] = follower = Follower(config, PlayedWork(self.world, host), diary, clock, lost)
+        self.consoles[host] = console = RecordingConsole()
+        self.followers[host] = follower = Follower(config, SimulatedWork(self.world, host), console, clock, lost)
         if topology.is_leader:
             attach_leader(self._cluster, follower, host)
             leader = Leader(
                 config,
-                Coordinator(self._cluster, diary, clock, 15, lost),
-                lambda _, verb, __: empty_answer(verb),
-                diary,
+                Coordinator(self._cluster, AttemptConfig(hang_timeout=15), console, clock, lost),
+                lambda _, call: empty_answer(call),
+                console,
                 clock,
             )
             self._tasks[host].append(asyncio.create_task(leader.lead({})))
@@ -236,10 +252,10 @@ class Simulation:
         member = self._cluster.members[host]
 
         def arrive(report):
-            self._cluster.hear(host, report)
+            self._cluster.on_message(host, report)
             member.send_now()
 
-        member.send_now = lambda: self._send("algo-1", host, follower.hear, member.order)
+        member.send_now = lambda: self._send("algo-1", host, follower.on_message, member.order)
         follower.send_now = lambda: self._send(host, "algo-1", arrive, follower.report)
 
     def _send(self, sender, receiver, deliver, message):
@@ -248,11 +264,11 @@ class Simulation:
             return
         if receiver in gone:
             if receiver == "algo-1":
-                self.followers[sender].lose(ConnectionRefusedError(), closed=True)
+                self.followers[sender].on_link_error(ConnectionRefusedError(), closed=True)
         elif self._random.random() >= self._drop_rate:
             asyncio.get_running_loop().call_later(self._random.uniform(0, self._delay), deliver, message)
 
-    def _strike(self, kind, host):
+    def _inject(self, kind, host):
         if host in self.outcomes or host in self.world.dead:
             return
         if kind == "stop":

@@ -20,6 +20,7 @@ from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.integrity import stat_of
 from orchestrator.node.checkpoints.names import is_log, step_of
 from orchestrator.node.checkpoints.state import copy_whole
+from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
 from orchestrator.node.link import transfer, wire
@@ -44,10 +45,14 @@ class Restoring:
         self._backups = backups
         self._console = console
         self._connector = connector
+        self._attempt = AttemptConfig()  # of the restore that is under way
         self._put_back_names: list[str] = []
 
-    async def restore(self, lacking: Mapping[str, SavedFile], needed: Collection[int], set_aside: list[str]) -> None:
+    async def restore(
+        self, lacking: Mapping[str, SavedFile], needed: Collection[int], set_aside: list[str], attempt: AttemptConfig
+    ) -> None:
         """Where the disk has no room for all that is lacking, the `needed` saves will do."""
+        self._attempt = attempt
         await asyncio.to_thread(self._set_aside, set_aside, lacking)
         if self._plan.resume_from and self._shortage(lacking):
             lacking = {name: file for name, file in lacking.items() if file.save in needed}
@@ -105,7 +110,7 @@ class Restoring:
                     shutil.rmtree(self._path / folder, ignore_errors=True)
 
     def _aside(self, name: str, suffix: str) -> Path:
-        path = transfer.renamed(self._path / STATE_FOLDER / f"torn-{self._console.attempt}" / name, f".torn{suffix}")
+        path = transfer.renamed(self._path / STATE_FOLDER / f"torn-{self._attempt.number}" / name, f".torn{suffix}")
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
@@ -146,7 +151,7 @@ class Restoring:
 
     async def _fetch_from(self, host: str, wanted: list[tuple[str, SavedFile]]) -> None:
         """It tries for longer than the leader waits for a silent node, so that a dead source is named as such."""
-        deadline = time.monotonic() + heartbeat_timeout(self._plan.hang_timeout) + 10
+        deadline = time.monotonic() + heartbeat_timeout(self._attempt.hang_timeout) + 10
         while wanted:
             count = len(wanted)
             try:
@@ -161,7 +166,7 @@ class Restoring:
                     wanted.pop()
                     continue
                 if len(wanted) < count:
-                    deadline = time.monotonic() + heartbeat_timeout(self._plan.hang_timeout) + 10
+                    deadline = time.monotonic() + heartbeat_timeout(self._attempt.hang_timeout) + 10
                 full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
                 if full or isinstance(error, transfer.OutsideFolder) or time.monotonic() > deadline:
                     what = f"cannot fetch {wanted[-1][0]} from {host}: {wire.describe(error)}"

@@ -8,13 +8,14 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from orchestrator.contract.checkpoints import LARGE_FOR_SAGEMAKER, Manifest, SavedFile, unpack_files
+from orchestrator.contract.checkpoints import LARGE_FOR_SAGEMAKER, Manifest, SavedFile
 from orchestrator.contract.layout import SAGEMAKER_ROOT, STATE_FOLDER, STOPPED_EXIT_CODE
 from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.evidence import RankState, blame_nodes
-from orchestrator.node.checkpoints import migration
+from orchestrator.node.checkpoints import messages, migration
 from orchestrator.node.checkpoints.backups import Backups
 from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.listing import Listing
@@ -23,9 +24,11 @@ from orchestrator.node.checkpoints.names import is_log
 from orchestrator.node.checkpoints.restoring import Restoring
 from orchestrator.node.checkpoints.state import CheckpointState, drop_results, recover_results, stash_results
 from orchestrator.node.checkpoints.uploads import Uploads, move_to_the_large_volume
+from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
 from orchestrator.node.link import wire
+from orchestrator.node.link.calls import Call
 from orchestrator.node.log.console import Console
 from orchestrator.node.system.clock import wait_for
 from orchestrator.node.system.files import list_files
@@ -33,9 +36,6 @@ from orchestrator.node.system.processes import ProcessManager
 
 _SAVE_GRACE = 3.0
 _LONGEST_POLL = 20.0
-
-Answer = dict[str, Any]
-Packed = dict[str, dict[str, Any]]  # files, as in a manifest
 
 
 class NodeCheckpoints:
@@ -55,7 +55,7 @@ class NodeCheckpoints:
         self._restoring = Restoring(config, self.folder, self._backups, console, connector)
         self._markers = Markers(self.folder, config.layout.checkpoint_config.exists())
         self._uploads = Uploads(config, children)
-        self._in_store: Answer = {}
+        self._downloaded = messages.Downloaded()
         self._resting = threading.Event()
         self._resting.set()
         self._news = asyncio.Event()
@@ -68,7 +68,7 @@ class NodeCheckpoints:
     def first_attempt(self) -> int:
         return self.state.attempt + 1 if self.state.run == self._config.run else 0
 
-    async def open(self) -> Answer:
+    async def open(self) -> messages.Inherited:
         """Gets what an earlier container or run has left. The leader's answer has its state."""
         if self._plan.checkpoint_sync == "agent":
             await self._download()
@@ -77,8 +77,8 @@ class NodeCheckpoints:
                 await asyncio.to_thread(self.folder.note_download, None)
                 self._console.info(f"{name} was torn; its last whole copy is back in place")
         if not self._config.topology.is_leader:
-            return {}
-        return {"state": self.state.to_dict(), "first_attempt": self.first_attempt, **self._in_store}
+            return messages.Inherited()
+        return messages.Inherited(self.state, self.first_attempt, self._downloaded)
 
     def watch(self) -> None:
         """Until `stop_watching`."""
@@ -105,7 +105,7 @@ class NodeCheckpoints:
             self.folder.note_ending(is_death=False)  # whatever was left running has been killed
             self._exited_well = all(state.exit_code in (0, STOPPED_EXIT_CODE) for state in ranks)
 
-    async def survey(self) -> Answer:
+    async def final_snapshot(self) -> messages.FinalSnapshot:
         """Once no rank runs."""
         self._backups.interrupted = True
         try:
@@ -114,28 +114,62 @@ class NodeCheckpoints:
             self._backups.interrupted = False
         await asyncio.to_thread(self.folder.look)
         read_at = self.folder.reads.last_at
-        return {
-            **self._listing(backups),
-            "died_after_reading": max(self._died_at - read_at, 0) if self._died_at and read_at else None,
-            "exited_well_after": self._signalled_at if self._exited_well else None,
-            "linked": await asyncio.to_thread(self._linked_from_the_model),
-        }
+        return messages.FinalSnapshot(
+            **vars(self._snapshot(backups)),
+            died_after_reading=max(self._died_at - read_at, 0) if self._died_at and read_at else None,
+            exited_well_after=self._signalled_at if self._exited_well else None,
+            linked_from_model=await asyncio.to_thread(self._linked_from_the_model),
+        )
 
-    async def restore(self, lacking: Packed, needed: list[int], set_aside: list[str], prune: list[str]) -> Answer:
+    async def restore(
+        self,
+        lacking: dict[str, SavedFile],
+        needed_saves: list[int],
+        quarantine: list[str],
+        prune: list[str],
+        attempt: AttemptConfig,
+    ) -> messages.FolderSnapshot:
+        """Carry out the order `RestoreCheckpoint`."""
         await asyncio.to_thread(self._restoring.prune, prune)
-        await self._restoring.restore(unpack_files(lacking), needed, set_aside)
+        await self._restoring.restore(lacking, needed_saves, quarantine, attempt)
         await asyncio.to_thread(self.folder.begin_attempt)
-        return self._listing()
+        return self._snapshot()
 
     async def serve(self, host: str, connection: socket.socket) -> None:
         await asyncio.to_thread(self._restoring.serve, connection)
 
-    async def answer(self, verb: str, details: Answer) -> Answer:
-        """A call from the leader, which may come at any time."""
-        answer: Answer | None = await getattr(self, f"_answer_{verb}")(**details)
-        return answer or {}
+    async def answer(self, call: Call[Any]) -> object:
+        """Answer a call from the leader, which may come at any time, with the result that its type names."""
+        match call:
+            case messages.WaitForChange(after):
+                return await self._wait_for_change(after)
+            case messages.BackUp(files, retaining):
+                return await asyncio.to_thread(self._backups.keep, files, retaining)
+            case messages.BackUpInSyncedFolder(files, retaining):
+                return await self._back_up_in_synced_folder(files, retaining)
+            case messages.Prune(names):
+                await asyncio.to_thread(self._restoring.prune, names)
+            case messages.WriteState(state, forget_trained):
+                return await self._write_state(state, forget_trained)
+            case messages.GetUploadTimes(names):
+                times = await asyncio.to_thread(self._markers.uploaded_at, names)
+                return messages.UploadTimes(times, self._markers.is_synced)
+            case messages.UploadAgain(names):
+                await asyncio.to_thread(self.folder.touch, names)
+            case messages.WaitForSync():
+                await self._markers.flush(self.is_too_late)
+                return self._markers.is_synced
+            case messages.Upload(number, files):
+                return await self._uploads.upload(number, await asyncio.to_thread(self._with_paths, files))
+            case messages.PublishManifest(manifest):
+                await self._uploads.publish(manifest)
+            case messages.DownloadEarlier(save):
+                return await self._download_earlier(save)
+            case _:
+                raise TypeError(f"there is no answer to {call}")
+        return None
 
-    def record_trained(self, command: str, files: list[str]) -> Answer | None:
+    def save_results(self, command: str, files: list[str]) -> dict[str, Any] | None:
         """It blocks. Without room for the record, an interruption leads back to the last checkpoint instead."""
         is_risky = self._plan.checkpoint_sync == "sagemaker" and not self._plan.spot
         most = 0 if self._plan.checkpoint_sync == "off" else LARGE_FOR_SAGEMAKER if is_risky else math.inf
@@ -143,7 +177,7 @@ class NodeCheckpoints:
         self.state.save(self._path)
         return self.state.trained
 
-    def recover_trained(self, command: str) -> bool:
+    def restore_results(self, command: str) -> bool:
         """It blocks."""
         return recover_results(self._config.layout, self.state.trained, command)
 
@@ -155,83 +189,62 @@ class NodeCheckpoints:
             self._console.warn(blame_nodes("checkpoint-sync", [self._config.topology.host], summary, advice=advice))
         await asyncio.to_thread(self._backups.remove_all)
 
-    async def _answer_listing(self, after: int) -> Answer | None:
-        """Once it is newer than the leader's."""
+    async def _wait_for_change(self, after: int) -> messages.FolderSnapshot | None:
         with contextlib.suppress(asyncio.TimeoutError):
             while self.folder.serial <= after:
                 self._news.clear()
                 await wait_for(self._news.wait(), _LONGEST_POLL)
-            return self._listing()
+            return self._snapshot()
         return None
 
-    async def _answer_keep(self, files: Packed, retaining: list[str]) -> Answer:
-        return {"kept": await asyncio.to_thread(self._backups.keep, unpack_files(files), retaining)}
-
-    async def _answer_hold_in_sync(self, files: Packed, retaining: list[str]) -> Answer:
-        held = await asyncio.to_thread(self._backups.hold_in_sync, unpack_files(files), retaining)
+    async def _back_up_in_synced_folder(self, files: dict[str, SavedFile], retaining: list[str]) -> bool:
+        held = await asyncio.to_thread(self._backups.hold_in_sync, files, retaining)
         if not files:  # a commit has reached S3
             await asyncio.to_thread(migration.remove_whole_copies, self._path)
-        return {"held": held}
+        return held
 
-    async def _answer_prune(self, names: list[str]) -> None:
-        await asyncio.to_thread(self._restoring.prune, names)
-
-    async def _answer_uploaded(self, names: list[str]) -> Answer:
-        return {"times": await asyncio.to_thread(self._markers.uploaded_at, names), "synced": self._markers.is_synced}
-
-    async def _answer_upload_again(self, names: list[str]) -> None:
-        await asyncio.to_thread(self.folder.touch, names)
-
-    async def _answer_flush(self) -> Answer:
-        return {"left": await self._markers.flush(self.is_too_late), "synced": self._markers.is_synced}
-
-    async def _answer_write_state(self, state: Answer, forget_trained: bool = False) -> Answer:
-        """Not before the first file: scripts take a folder that is not empty for a sign to resume."""
-        self.state = CheckpointState.from_dict(state)
+    async def _write_state(self, state: CheckpointState, forget_trained: bool) -> bool:
+        self.state = state
+        # Not before the first file: scripts take a folder that is not empty for a sign to resume.
         if is_written := bool(self.folder.files or self.state.commits or (self._path / STATE_FOLDER).exists()):
             await asyncio.to_thread(self.state.save, self._path)
         if forget_trained:
             await asyncio.to_thread(drop_results, self._config.layout)
-        return {"written": is_written}
+        return is_written
 
-    async def _answer_upload(self, number: int, files: Packed) -> Answer:
-        def sources() -> dict[str, tuple[SavedFile, Any]]:
-            found = {}
-            for name, file in unpack_files(files).items():
-                in_place = not file.save or self.folder.stamp_holding(name, file)
-                if path := (file.save and self._backups.path_of(file)) or (in_place and self._path / name):
-                    found[name] = file, path
-                    self.folder.reads.expect_open(name) if path == self._path / name else None
-            return found
-
-        return await self._uploads.upload(number, await asyncio.to_thread(sources))
-
-    async def _answer_publish(self, manifest: Answer | None) -> None:
-        await self._uploads.run("publish", folder=str(self._path), manifest=manifest, keep=self._plan.checkpoint_keep)
-
-    async def _answer_download_before(self, save: int) -> Answer:
-        """Into the backups, the stored checkpoint before this one."""
-        staging = self._backups.staging()
-        found: Answer = await self._uploads.run("download", folder=str(staging), is_leader=False, not_save=save)
-        for name, file in Manifest.from_dict(found["manifest"]).files.items() if found["manifest"] else ():
-            self._backups.note_set_aside(file, staging / name)
+    def _with_paths(self, files: dict[str, SavedFile]) -> dict[str, tuple[SavedFile, Path]]:
+        """Return where each file's version can be read: in its backup, or else in place."""
+        found = {}
+        for name, file in files.items():
+            if file.save and (backup := self._backups.path_of(file)):
+                found[name] = file, backup
+            elif not file.save or self.folder.stamp_holding(name, file):
+                found[name] = file, self._path / name
+                self.folder.reads.expect_open(name)
         return found
+
+    async def _download_earlier(self, save: int) -> Manifest | None:
+        staging = self._backups.staging()
+        manifest = (await self._uploads.download(staging, is_leader=False, before_save=save)).manifest
+        for name, file in manifest.files.items() if manifest else ():
+            self._backups.note_set_aside(file, staging / name)
+        return manifest
 
     async def _download(self) -> None:
         topology = self._config.topology
-        self._in_store = await self._uploads.run("download", folder=str(self._path), is_leader=topology.is_leader)
-        manifest = self._in_store["manifest"] and Manifest.from_dict(self._in_store["manifest"])
-        if self._in_store["damaged"] and not manifest:
-            what = f"no stored checkpoint is whole: {name_some(self._in_store['damaged'])}"
+        self._downloaded = await self._uploads.download(self._path, topology.is_leader)
+        manifest = self._downloaded.manifest
+        if self._downloaded.damaged and not manifest:
+            what = f"no stored checkpoint is whole: {name_some(self._downloaded.damaged)}"
             raise failure("checkpoint-damaged", topology.host, what)
         await asyncio.to_thread(self.folder.note_download, manifest.files if manifest else None)
         self.state = CheckpointState.load(self._path)
         self.state.commits = [manifest] if manifest else self.state.commits
 
-    def _listing(self, backups: list[str] | None = None) -> Answer:
+    def _snapshot(self, backups: list[str] | None = None) -> messages.FolderSnapshot:
         folder = self.folder
         serial, listing = folder.serial, Listing(folder.files, folder.folders, backups or [], folder.lists_all)
-        return {"serial": serial, "listing": listing.to_dict(), "count": folder.count, "read": folder.was_read}
+        return messages.FolderSnapshot(listing, serial, folder.count, folder.was_read)
 
     def _linked_from_the_model(self) -> list[str]:
         model, folder = self._config.layout.model, f"{self._path.resolve()}/"

@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.contract.checkpoints import STORE_VARIABLE, UPLOAD_FOLDER, SavedFile
+from orchestrator.contract.checkpoints import STORE_VARIABLE, UPLOAD_FOLDER, Manifest, SavedFile
 from orchestrator.diagnosis.exits import how_it_ended
 from orchestrator.diagnosis.tracebacks import last_error
+from orchestrator.node.checkpoints.messages import Downloaded, UploadedFile
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure, failure
 from orchestrator.node.system.hardware import free_bytes
@@ -27,18 +28,26 @@ class Uploads:
         self._config = config
         self._children = children
 
-    async def upload(self, number: int, files: Mapping[str, tuple[SavedFile, Path]]) -> dict[str, list[Any]]:
-        """By name, the key, size, fingerprint and checksum of each file that stayed as it was committed."""
+    async def upload(self, number: int, files: Mapping[str, tuple[SavedFile, Path]]) -> dict[str, UploadedFile]:
+        """Upload the files of manifest `number`, and return those that stayed as they were committed."""
         keys = {name: f"{UPLOAD_FOLDER}/{number:08}/{name}" for name in files}
         request = [
             {"path": str(path), "key": keys[name], "is_log": not file.save, "version": [file.size, file.fingerprint]}
             for name, (file, path) in files.items()
         ]
-        sent = await self.run("upload", files=request)
-        return {name: [key, *sent[key]] for name, key in keys.items() if key in sent}
+        sent = await self._run("upload", files=request)
+        return {name: UploadedFile(key, *sent[key]) for name, key in keys.items() if key in sent}
 
-    async def run(self, verb: str, **details: Any) -> Any:
-        """Raises JobFailure."""
+    async def publish(self, manifest: Manifest | None) -> None:
+        folder, keep = self._config.layout.checkpoints, self._config.plan.checkpoint_keep
+        await self._run("publish", folder=str(folder), manifest=manifest and manifest.to_dict(), keep=keep)
+
+    async def download(self, folder: Path, is_leader: bool, before_save: int = 0) -> Downloaded:
+        found = await self._run("download", folder=str(folder), is_leader=is_leader, not_save=before_save)
+        return Downloaded(found["manifest"] and Manifest.from_dict(found["manifest"]), found["damaged"], found["last"])
+
+    async def _run(self, verb: str, **details: Any) -> Any:
+        """Run one function of `bucket.py` in a new process, and return its result. Raises JobFailure."""
         host, path = self._config.topology.host, self._config.scratch / f"request-{uuid.uuid4().hex}"
         if not (store := os.environ.get(STORE_VARIABLE)):
             raise failure("bad-config", host, f"checkpoints.sync is agent, but {STORE_VARIABLE} is not set")

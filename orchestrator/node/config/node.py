@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,10 @@ from orchestrator.node.system import hardware
 _LONGEST_VARIABLE = 120_000  # Linux starts no program with one of 128 KB
 
 
-@dataclass
+@dataclass(frozen=True)
 class NodeConfig:
+    """The job as this node sees it, from its start to its end. `AttemptConfig` has what can change."""
+
     run: str
     layout: Layout
     plan: Plan
@@ -31,10 +34,9 @@ class NodeConfig:
     folder: Path  # where steps run
     source: str | None  # an archive, here or in S3, to unpack there
     scratch: Path
-    for_toolkit: bool = False
-    gpus: list[str] = field(default_factory=list)
-    secrets: dict[str, str] = field(default_factory=dict)
-    master: str = ""
+    for_toolkit: bool = False  # whether the job was written for AWS's training toolkit
+    gpus: list[str] = field(default_factory=list)  # the index or UUID of each
+    master_address: str = ""  # at which this node reaches the leader's torchrun store
 
     @property
     def procs(self) -> int:
@@ -77,8 +79,8 @@ class NodeConfig:
             advice = "Use the placeholders of `orchestrator schema`, and only the job's own inputs and hyperparameters."
             raise failure("bad-config", None, str(error), advice) from None
 
-    def environment(self, attempt: int, port: int) -> dict[str, str]:
-        """For every step. A value that the user has set wins over a default."""
+    def environment(self, attempt_number: int, port: int, secrets: Mapping[str, str]) -> dict[str, str]:
+        """Return the variables of every step and rank. A value that the user has set wins over a default."""
         defaults = {
             "NCCL_SOCKET_IFNAME": self.topology.interface,
             "GLOO_SOCKET_IFNAME": self.topology.interface,
@@ -86,12 +88,12 @@ class NodeConfig:
             "PYTHONUNBUFFERED": "1",
             **self._sagemaker_variables(),
         }
-        variables = {**defaults, **os.environ, **self.secrets}
+        variables = {**defaults, **os.environ, **secrets}
         variables.update(
-            SM_MASTER_ADDR=self.master,
+            SM_MASTER_ADDR=self.master_address,
             SM_MASTER_PORT=str(port),
             ORCHESTRATOR_CHECKPOINT_DIR=str(self.layout.checkpoints),
-            ORCHESTRATOR_ATTEMPT=str(attempt),
+            ORCHESTRATOR_ATTEMPT=str(attempt_number),
         )
         variables = with_filled(variables, self.plan.env)
         variables |= hardware.efa_defaults(variables, self.folder)
@@ -128,7 +130,12 @@ class NodeConfig:
         only_in_json = {"hyperparameters": hyperparameters, "channel_input_dirs": channels, "job_name": self.run}
         values = {
             **facts,
-            "training_env": {**facts, **only_in_json, "master_hostname": self.master, "is_master": topology.is_leader},
+            "training_env": {
+                **facts,
+                **only_in_json,
+                "master_hostname": self.master_address,
+                "is_master": topology.is_leader,
+            },
             "channels": list(channels),
             "hps": hyperparameters,
             "host_count": len(topology.hosts),

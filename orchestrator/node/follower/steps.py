@@ -1,6 +1,7 @@
 """The steps around training: the source, secrets, requirements, `prepare` and `finalize`."""
 
 import asyncio
+import functools
 import hashlib
 import importlib.util
 import json
@@ -21,30 +22,12 @@ from orchestrator.node.failure import JobFailure, failure
 from orchestrator.node.log.console import Console
 from orchestrator.node.log.relay import OutputRelay
 from orchestrator.node.system.processes import Child, ProcessManager, send_signal
-from orchestrator.node.system.programs import check_shebang, find_program
-
-# These run in a process of their own, with the image's boto3.
-_CLIENT = """
-import json, os, sys, boto3
-def client(service, reference=""):
-    region = reference.split(":")[3] if reference.startswith("arn:") else os.environ.get("AWS_REGION")
-    return boto3.client(service, region_name=region)
-"""
-_DOWNLOAD = _CLIENT + 'client("s3").download_file(*sys.argv[1][5:].split("/", 1), sys.argv[2])'
-_READ_SECRET = (
-    _CLIENT
-    + """
-service, _, name = sys.argv[1].partition(":")
-if service == "ssm":
-    value = client(service, name).get_parameter(Name=name, WithDecryption=True)["Parameter"]["Value"]
-else:
-    value = client(service, name).get_secret_value(SecretId=name)["SecretString"]
-print("\\nvalue=" + json.dumps(value))
-"""
-)
+from orchestrator.node.system.programs import check_shebang, find_program, place_script
 
 
 class Steps:
+    """Runs the steps other than `train`, one at a time, and fetches what they need."""
+
     def __init__(self, config: NodeConfig, children: ProcessManager, console: Console) -> None:
         self._config = config
         self._children = children
@@ -92,7 +75,7 @@ class Steps:
             return
         if archive.startswith("s3://"):
             uri, archive = archive, str(config.scratch / "source.tar.gz")
-            exit_code, said = await self._children.capture([sys.executable, "-c", _DOWNLOAD, uri, archive], 3600)
+            exit_code, said = await self._children.capture([*self._read_from_aws, "download", uri, archive], 3600)
             if exit_code:
                 raise failure("step-failed", self._host, f"cannot download {uri}: {last_error(said.splitlines())}")
         try:
@@ -100,12 +83,15 @@ class Steps:
         except (tarfile.TarError, EOFError, FileNotFoundError) as error:
             raise failure("bad-config", self._host, f"cannot unpack {config.source}: {error}") from None
 
-    async def read_secrets(self) -> None:
-        """Those that a local run has passed are used as they are. The image's variable of the same name is not."""
+    async def read_secrets(self) -> dict[str, str]:
+        """Return the secrets by name, and hide them in the log.
+
+        Those that a local run has passed are used as they are. The image's variable of the same name is not.
+        """
         references = self._config.plan.secrets
         values = await asyncio.gather(*(self._read_secret(name, references[name]) for name in references))
-        self._config.secrets = dict(zip(references, values, strict=True))
         self._console.hide(values)
+        return dict(zip(references, values, strict=True))
 
     def requirements_command(self) -> list[str] | None:
         config = self._config
@@ -116,10 +102,14 @@ class Steps:
             return ["uv", "pip", "install", "--python", sys.executable, "-r", file]
         return ["python", "-m", "pip", "install", "--disable-pip-version-check", "--quiet", "-r", file]
 
+    @functools.cached_property
+    def _read_from_aws(self) -> list[str]:
+        return [sys.executable, str(place_script("read_from_aws.py", self._config.scratch))]
+
     async def _read_secret(self, name: str, reference: str) -> str:
         if name in os.environ and name in os.environ.get(SECRETS_VARIABLE, "").split(","):
             return os.environ[name]
-        exit_code, said = await self._children.capture([sys.executable, "-c", _READ_SECRET, reference], 120)
+        exit_code, said = await self._children.capture([*self._read_from_aws, "secret", reference], 120)
         before, found, value = said.rpartition("\nvalue=")
         if found and exit_code == 0:
             return str(json.loads(value.splitlines()[0]))
@@ -132,7 +122,7 @@ class Steps:
 
 
 def code_hash(config: NodeConfig) -> str:
-    """Of what should be equal on all nodes: the command, the staged source and the script."""
+    """Return a hash of what should be equal on all nodes: the command, the staged source and the script."""
     digest = hashlib.sha256(json.dumps(config.plan.train).encode())
     command = parse_train(config.plan.train)
     script = command.target.replace(".", "/") + ".py" if command.kind == "module" else command.target

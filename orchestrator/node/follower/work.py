@@ -1,4 +1,4 @@
-"""What each of the leader's orders means on a node. An order may be cancelled, or skipped, in favour of `halt`."""
+"""What each of the leader's orders does on a node. Any of them may be cancelled, or skipped, for `StopWorkers`."""
 
 import asyncio
 import hashlib
@@ -7,24 +7,26 @@ import math
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import asdict, replace
 from typing import Any
 
 from orchestrator.contract.commands import parse_train
 from orchestrator.diagnosis.evidence import RankState
 from orchestrator.diagnosis.preflight import NodeFacts
 from orchestrator.diagnosis.silence import JOIN_TIMEOUT
+from orchestrator.node import orders
+from orchestrator.node.checkpoints.messages import FolderSnapshot
 from orchestrator.node.checkpoints.store import NodeCheckpoints
+from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.config.hyperparameters import as_yaml
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
 from orchestrator.node.follower.steps import Steps, code_hash
 from orchestrator.node.follower.usage import Usage
 from orchestrator.node.link import wire
+from orchestrator.node.link.calls import Call
 from orchestrator.node.link.network import addresses_of, free_port
 from orchestrator.node.log.console import Console
-from orchestrator.node.messages import Order
-from orchestrator.node.model.folder import ModelFolder
+from orchestrator.node.model.folder import ModelFolder, ModelListing, ModelShare
 from orchestrator.node.outcome import Outcome
 from orchestrator.node.rank.local_ranks import LocalRanks
 from orchestrator.node.system import hardware
@@ -37,18 +39,18 @@ _UPLOAD_GRACE = 14.0
 _FAILURE_GRACE = 3.0
 _NEIGHBOUR_TIMEOUT = 30.0
 
-Result = dict[str, Any]
-
 
 class NodeWork:
+    """Carries out orders with the node's parts: its steps, its ranks, and its checkpoint and model folders."""
+
     def __init__(
-        self, config: NodeConfig, children: ProcessManager, console: Console, clock: Clock, connector: wire.Connector
+        self, config: NodeConfig, processes: ProcessManager, console: Console, clock: Clock, connector: wire.Connector
     ) -> None:
-        self.on_change: Callable[[], None] = lambda: None
-        self.checkpoints = NodeCheckpoints(config, children, console, connector)
+        self.on_change: Callable[[], None] = lambda: None  # called when a rank has ended
+        self.checkpoints = NodeCheckpoints(config, processes, console, connector)
         self.checkpoints.is_too_late = lambda: clock.now() > (self._stop_deadline or math.inf) + _UPLOAD_GRACE
-        self.local_ranks = LocalRanks(config, children, console, clock, self._note_ending)
-        self.usage = Usage(config, children, console)
+        self.local_ranks = LocalRanks(config, processes, console, clock, self._environment, self._note_ending)
+        self.usage = Usage(config, processes, console)
         self._config = config
         self._plan = config.plan
         self._layout = config.layout
@@ -56,25 +58,62 @@ class NodeWork:
         self._console = console
         self._clock = clock
         self._connector = connector
-        self._steps = Steps(config, children, console)
-        self._phase = ""
-        self._port = free_port()
-        self._stop_deadline: float | None = None
+        self._steps = Steps(config, processes, console)
         self._model = ModelFolder(config, console)
+        self._secrets: dict[str, str] = {}
+        self._phase = ""
+        self._port_before_training = free_port()
+        self._stop_deadline: float | None = None
 
-    async def carry_out(self, order: Order) -> Result:
-        result: Result | None = await getattr(self, f"_do_{order.action}")(**order.details)
-        return result or {}
+    async def carry_out(self, order: orders.Order[Any], attempt: AttemptConfig) -> object:
+        """Carry out an order, and return the result that its type names. Raises JobFailure."""
+        match order:
+            case orders.SetUp():
+                return await self._set_up(attempt)
+            case orders.OpenCheckpoints():
+                if self._plan.checkpoint_sync == "agent":
+                    self.enter("restoring")
+                return await self.checkpoints.open()
+            case orders.Prepare():
+                await self._prepare(attempt)
+            case orders.RestoreResults():
+                return await asyncio.to_thread(self.checkpoints.restore_results, self._training_hash())
+            case orders.ListCheckpoints():
+                return await self.checkpoints.final_snapshot()
+            case orders.RestoreCheckpoint():
+                return await self._restore_checkpoint(order, attempt)
+            case orders.CheckTransport(backend):
+                self.enter("transport")
+                return await self.local_ranks.test_transport(backend, attempt)
+            case orders.StartWorkers(checkpoint):
+                await self._train(checkpoint, attempt)
+            case orders.StopWorkers():
+                return await self._stop_workers(order)
+            case orders.SaveResults(files):
+                return await asyncio.to_thread(self.checkpoints.save_results, self._training_hash(), files)
+            case orders.Finalize():
+                await self._run_step("finalize", self._config.fill(self._plan.finalize), attempt)
+            case orders.CollectArtifacts(strict):
+                if self._config.topology.is_leader:
+                    self.enter("artifacts")
+                return await asyncio.to_thread(self._model.publish, strict)
+            case orders.Shutdown(outcome, share):
+                await self._shut_down(outcome, share)
+            case _:
+                raise TypeError(f"there is no work for {order}")
+        return None
 
-    async def answer(self, verb: str, details: dict[str, Any]) -> Result:
-        return await self.checkpoints.answer(verb, details)
+    async def answer(self, call: Call[Any]) -> object:
+        return await self.checkpoints.answer(call)
 
     def ranks(self, inspect: bool) -> list[RankState]:
-        if self.local_ranks.attempt:
-            self.local_ranks.attempt.inspect = inspect
+        """Return the ranks' latest states. With `inspect`, the next ones have their stacks too."""
+        if self.local_ranks.group:
+            self.local_ranks.group.inspect = inspect
         return self.local_ranks.states()
 
     def begin_stop(self) -> None:
+        """Send SIGTERM to whatever is running, and start its grace time."""
         if self._stop_deadline is None:
             self._stop_deadline = self._clock.now() + STOP_GRACE
             self.enter("stopping")
@@ -82,72 +121,65 @@ class NodeWork:
             self._terminate()
 
     def enter(self, phase: str) -> None:
+        """Log the node's phase, if it is a new one."""
         if phase != self._phase:
             self._phase = phase
             self._console.event("phase", phase=phase)
 
-    async def _do_set_up(self) -> Result:
-        await asyncio.gather(self._steps.unpack_source(), self._steps.read_secrets(), self._check_neighbour())
+    async def _set_up(self, attempt: AttemptConfig) -> NodeFacts:
+        await asyncio.gather(self._steps.unpack_source(), self._read_secrets(), self._check_neighbour())
         self._config.hyperparameters_file.write_text(as_yaml(self._config.hyperparameters))
         for step in (self._plan.prepare, self._plan.train, self._plan.finalize, self._plan.artifacts):
             self._config.fill(step)  # a mistake in a late step should not wait until training is done
         if command := self._steps.requirements_command():
             # A container is its own environment, even where its Python is the system's.
-            await self._run_step("requirements", command, PIP_BREAK_SYSTEM_PACKAGES="1", UV_BREAK_SYSTEM_PACKAGES="1")
+            await self._run_step(
+                "requirements", command, attempt, PIP_BREAK_SYSTEM_PACKAGES="1", UV_BREAK_SYSTEM_PACKAGES="1"
+            )
         if not (torch := torch_version()):
             raise failure(
                 "launch-failed", self._host, "torch is not installed", "Use an image with torch 2.2 or newer."
             )
         folders = (self._layout.model, self._layout.output, self._layout.checkpoints, self._config.scratch)
-        free = {str(folder): room for folder in folders if (room := hardware.free_bytes(folder)) is not None}
-        shm, gpus = hardware.free_bytes("/dev/shm"), len(self._config.gpus)
-        facts = NodeFacts(gpus, self._config.procs, torch, code_hash(self._config), hardware.has_efa(), shm, free)
-        return asdict(replace(facts, free_for_code=self._free_for_code()))
+        return NodeFacts(
+            gpus=len(self._config.gpus),
+            procs=self._config.procs,
+            torch=torch,
+            code=code_hash(self._config),
+            efa=hardware.has_efa(),
+            free_shm=hardware.free_bytes("/dev/shm"),
+            free_disk={str(folder): room for folder in folders if (room := hardware.free_bytes(folder)) is not None},
+            free_for_code=self._free_for_code(),
+        )
 
-    async def _do_prepare(self) -> None:
+    async def _prepare(self, attempt: AttemptConfig) -> None:
         if self._plan.prepare:
-            await self._run_step("prepare", self._config.fill(self._plan.prepare))
+            await self._run_step("prepare", self._config.fill(self._plan.prepare), attempt)
         self.local_ranks.note_servers()
-        self.local_ranks.start_standby()
+        self.local_ranks.start_standby(attempt.number)
         self.enter("waiting")
 
-    async def _do_open_checkpoints(self) -> Result:
-        if self._plan.checkpoint_sync == "agent":
-            self.enter("restoring")
-        return await self.checkpoints.open()
-
-    async def _do_recall(self) -> Result:
-        return {"trained": await asyncio.to_thread(self.checkpoints.recover_trained, self._training_hash())}
-
-    async def _do_survey(self) -> Result:
-        return await self.checkpoints.survey()
-
-    async def _do_restore(self, for_training: bool, **details: Any) -> Result:
-        if for_training:
-            self.local_ranks.start_standby()
+    async def _restore_checkpoint(self, order: orders.RestoreCheckpoint, attempt: AttemptConfig) -> FolderSnapshot:
+        if order.for_training:
+            self.local_ranks.start_standby(attempt.number)
             if self._model.has_trained:
                 self.enter("restarting")
                 await asyncio.to_thread(self._model.set_aside)
-            if details["lacking"]:
+            if order.lacking:
                 self.enter("restoring")
-        return await self.checkpoints.restore(**details)
+        return await self.checkpoints.restore(order.lacking, order.needed_saves, order.quarantine, order.prune, attempt)
 
-    async def _do_train(self, checkpoint: str, **details: Any) -> None:
+    async def _train(self, checkpoint: str, attempt: AttemptConfig) -> None:
         self.enter("training")
         words = self._config.fill(self._plan.train)
         if checkpoint and self._plan.resume_from:
             words += self._config.fill(self._plan.resume_args, checkpoint=str(self._layout.checkpoints / checkpoint))
-        self._port = details["port"]
-        self._model.begin_attempt()
+        self._model.begin_attempt(attempt.number)
         self.checkpoints.watch()
-        await self.local_ranks.train(parse_train(words), self._console.attempt, details)
+        await self.local_ranks.train(parse_train(words), attempt)
 
-    async def _do_test_transport(self, **details: Any) -> Result:
-        self.enter("transport")
-        return {"trials": await self.local_ranks.test_transport(self._console.attempt, details)}
-
-    async def _do_halt(self, stop: bool = False, trained: bool = False, everything: bool = False) -> Result:
-        if stop:
+    async def _stop_workers(self, order: orders.StopWorkers, servers_too: bool = False) -> ModelListing:
+        if order.job_is_stopping:
             self.begin_stop()
         if self._stop_deadline is None and self._is_running():
             await self.checkpoints.let_saves_finish()
@@ -160,48 +192,44 @@ class NodeWork:
         if ranks := self.local_ranks.states():
             await self.usage.report_now(ranks)
         self._model.note_open_files()
-        if self.local_ranks.attempt:
+        if self.local_ranks.group:
             self.checkpoints.note_signal()
-        survivors = await self.local_ranks.end(everything)
+        survivors = await self.local_ranks.kill(servers_too)
         self.checkpoints.stop_watching(ranks)
         if survivors:
             what = f"process {survivors[0]} does not end, even on SIGKILL"
             raise failure("gpu-fault" if self._config.gpus else "unknown", self._host, what)
-        if trained:
+        if order.training_is_done:
             self.enter("waiting")
             await asyncio.to_thread(self._model.bring_back, finished=True)
         return await asyncio.to_thread(self._model.listing)
 
-    async def _do_remember(self, files: list[str]) -> Result:
-        return {"trained": await asyncio.to_thread(self.checkpoints.record_trained, self._training_hash(), files)}
-
-    async def _do_finalize(self) -> None:
-        await self._run_step("finalize", self._config.fill(self._plan.finalize))
-
-    async def _do_publish(self, strict: bool) -> Result:
-        if self._config.topology.is_leader:
-            self.enter("artifacts")
-        return await asyncio.to_thread(self._model.publish, strict)
-
-    async def _do_settle(self, outcome: dict[str, Any], keep: list[str] | None, drop: list[str]) -> None:
+    async def _shut_down(self, outcome: Outcome, share: ModelShare) -> None:
         try:
-            await self._do_halt(stop=outcome["state"] == "stopped", everything=True)
+            await self._stop_workers(orders.StopWorkers(job_is_stopping=outcome.state == "stopped"), servers_too=True)
             await asyncio.to_thread(self._steps.finish_output)
             self.usage.judge_gpus()
-            keep = keep if self._config.topology.publishes else []
-            self._console.move_event_file(await asyncio.to_thread(self._model.settle, keep, drop))
+            keep = share.keep if self._config.topology.publishes else []
+            self._console.move_event_file(await asyncio.to_thread(self._model.settle, keep, share.drop))
             await self.checkpoints.close()
         except OSError as error:
             self._console.info(f"some results could not be moved, and stay where they are: {error}")
         finally:
-            Outcome.from_dict(outcome).declare(self._layout, self._console)
+            outcome.declare(self._layout, self._console)
 
-    async def _run_step(self, name: str, words: list[str], **defaults: str) -> None:
+    async def _run_step(self, name: str, words: list[str], attempt: AttemptConfig, **defaults: str) -> None:
         self.enter(name)
-        await self._steps.run(name, words, defaults | self._config.environment(self._console.attempt, self._port))
+        environment = self._environment(attempt.number, attempt.master_port or self._port_before_training)
+        await self._steps.run(name, words, defaults | environment)
+
+    async def _read_secrets(self) -> None:
+        self._secrets = await self._steps.read_secrets()
+
+    def _environment(self, attempt_number: int, port: int) -> dict[str, str]:
+        return self._config.environment(attempt_number, port, self._secrets)
 
     async def _check_neighbour(self) -> None:
-        """Every node has reached the leader; ranks also need to reach each other."""
+        """Check that the next node can be reached. All have reached the leader, but ranks also talk to each other."""
         topology = self._config.topology
         neighbour = topology.hosts[(topology.node_rank + 1) % len(topology.hosts)]
         began = self._clock.now()
@@ -210,7 +238,7 @@ class NodeWork:
                 (await self._connector.connect(neighbour, "check"))[0].close()
                 break
             except wire.BROKEN as error:
-                unresolved = isinstance(error, socket.gaierror) or "resolve" in str(error)
+                unresolved = error.unresolved if isinstance(error, wire.Refused) else isinstance(error, socket.gaierror)
                 if self._clock.now() - began > (JOIN_TIMEOUT if unresolved else _NEIGHBOUR_TIMEOUT):
                     what = f"no answer to {self._host} on {topology.interface}: {wire.describe(error)}"
                     raise failure("host-unresolved" if unresolved else "rendezvous-timeout", neighbour, what) from None
@@ -221,7 +249,7 @@ class NodeWork:
         )
 
     def _free_for_code(self) -> dict[str, int]:
-        """Nothing for a folder that is read-only, as no script writes there."""
+        """Return the free bytes where steps run, or nothing if that folder is read-only, as no script writes there."""
         folder = self._config.folder
         room = hardware.free_bytes(folder) if os.access(folder, os.W_OK) else None
         return {} if room is None else {str(folder): room}
@@ -233,16 +261,17 @@ class NodeWork:
         self.on_change()
 
     def _is_running(self) -> bool:
-        return self._steps.running or bool(self.local_ranks.attempt and self.local_ranks.attempt.running)
+        return self._steps.running or bool(self.local_ranks.group and self.local_ranks.group.running)
 
     def _terminate(self) -> None:
         self._model.note_open_files()
         self._steps.terminate()
-        if self.local_ranks.attempt:
+        if self.local_ranks.group:
             self.checkpoints.note_signal()
-            self.local_ranks.attempt.terminate()
+            self.local_ranks.group.terminate()
 
     def _training_hash(self) -> str:
+        """Return a hash of the code and the hyperparameters, which tells whether saved results are this training's."""
         parameters = {name: parameter.text for name, parameter in self._config.hyperparameters.items()}
         text = json.dumps([code_hash(self._config), parameters], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]

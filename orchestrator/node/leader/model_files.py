@@ -1,16 +1,16 @@
 """The leader's decisions about the model, from each node's listing. The leader's own comes first."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import PurePath
-from typing import Any
 
 from orchestrator.contract.names import name_some
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import blame_nodes
+from orchestrator.node.model.folder import ModelListing, ModelShare
 from orchestrator.node.outcome import Outcome
 
-Listings = Mapping[str, Mapping[str, Any]]  # by host; empty for a node that did not answer
+Listings = Mapping[str, ModelListing]  # by host
 
 _SAVE_BY_RENAME = "Use `orchestrator resume`. Have the script save under a temporary name, and then rename."
 _SAVE_BEFORE_EXIT = "Save the model in the main code, not in an atexit hook, or name a checkpoint under `artifacts`."
@@ -20,60 +20,61 @@ _FINISH_THE_SAVE = (
 )
 
 
-def share_out(listings: Listings, model_from: str) -> dict[str, dict[str, list[str] | None]]:
-    """For each node, which model files to keep (None: all) and which to drop. The rest go to its output.
-
-    Nothing is dropped unless the leader is known to have it.
-    """
-    (leader, own), *others = ((host, its.get("model") or []) for host, its in listings.items())
+def share_out(listings: Listings, model_from: str) -> dict[str, ModelShare]:
+    """Return each node's share of the model. Nothing is dropped unless the leader is known to have it."""
+    (leader, own), *others = ((host, listing.files or []) for host, listing in listings.items())
     files, folders = set(own), _folders(own)
-    shares: dict[str, dict[str, list[str] | None]] = {leader: {"keep": None, "drop": []}}
+    shares = {leader: ModelShare()}
     for host, names in others:
         if model_from == "all":
             free = [name for name in names if name not in folders and files.isdisjoint({name, *_folders([name])})]
-            shares[host] = {"keep": free if free != names else None, "drop": []}
+            shares[host] = ModelShare(keep=free if free != names else None)
             files.update(free)
             folders |= _folders(free)
         else:
-            shares[host] = {"keep": [], "drop": [name for name in names if name in files]}
+            shares[host] = ModelShare(keep=[], drop=[name for name in names if name in files])
     return shares
 
 
-def cut_short(listings: Listings, model_from: str) -> Verdict | None:
-    """A verdict on the files of the model whose own format proves them cut short."""
-    return _about(listings, model_from, "cut_short", "are cut short", _FINISH_THE_SAVE)
+def truncated(listings: Listings, model_from: str) -> Verdict | None:
+    """Return a verdict on the model's files that their own format proves truncated."""
+    return _about(listings, model_from, lambda listing: listing.truncated, "are truncated", _FINISH_THE_SAVE)
 
 
 def doubtful(listings: Listings, model_from: str) -> Verdict | None:
-    """A warning of the files of the model that ranks which did not end in order may have left half-written."""
-    return _about(listings, model_from, "doubtful", "are empty or were open at the kill", _SAVE_BY_RENAME)
+    """Return a warning about the model's files that a killed rank may have left half-written."""
+    return _about(
+        listings, model_from, lambda listing: listing.doubtful, "are empty or were open at the kill", _SAVE_BY_RENAME
+    )
 
 
 def model_failure(listings: Listings, model_from: str, teardown: Verdict | None) -> Verdict | None:
-    """Why a job that has run to its end has not completed. `teardown` is about ranks that crashed on their way out."""
-    if torn := cut_short(listings, model_from):
-        return replace(torn, evidence=[teardown.summary] if teardown else [])
-    if teardown and all(its["model"] == [] for its in listings.values()):
+    """Return why a job that has run to its end has no model. `teardown` is about ranks that crashed as they exited."""
+    if partial := truncated(listings, model_from):
+        return replace(partial, evidence=[teardown.summary] if teardown else [])
+    if teardown and all(listing.files == [] for listing in listings.values()):
         return replace(teardown, summary=f"{teardown.summary}, and there is no model", advice=_SAVE_BEFORE_EXIT)
     return None
 
 
 def last_warnings(listings: Listings, model_from: str, outcome: Outcome, publishes: bool) -> list[Verdict]:
-    torn = cut_short(listings, model_from)
-    if torn and outcome.verdict and outcome.verdict.summary == torn.summary:
-        torn = None
-    elif torn and outcome.state != "completed":
-        torn = replace(torn, summary=f"the job ended during a save, so {torn.summary}", advice=_SAVE_BY_RENAME)
+    partial = truncated(listings, model_from)
+    if partial and outcome.verdict and outcome.verdict.summary == partial.summary:
+        partial = None
+    elif partial and outcome.state != "completed":
+        partial = replace(partial, summary=f"the job ended during a save, so {partial.summary}", advice=_SAVE_BY_RENAME)
     completed = outcome.state == "completed"
     other = _lacking(listings, model_from, publishes) if completed else doubtful(listings, model_from)
-    return [warning for warning in (torn, other) if warning]
+    return [warning for warning in (partial, other) if warning]
 
 
-def _about(listings: Listings, model_from: str, key: str, what: str, advice: str) -> Verdict | None:
+def _about(
+    listings: Listings, model_from: str, names_in: Callable[[ModelListing], list[str]], what: str, advice: str
+) -> Verdict | None:
     found = {
         host: names
         for host, share in share_out(listings, model_from).items()
-        if (names := [name for name in listings[host].get(key, ()) if share["keep"] is None or name in share["keep"]])
+        if (names := [name for name in names_in(listings[host]) if share.keep is None or name in share.keep])
     }
     if not found:
         return None
@@ -82,7 +83,7 @@ def _about(listings: Listings, model_from: str, key: str, what: str, advice: str
 
 
 def _lacking(listings: Listings, model_from: str, publishes: bool) -> Verdict | None:
-    (leader, own), *others = ((host, its.get("model")) for host, its in listings.items())
+    (leader, own), *others = ((host, listing.files) for host, listing in listings.items())
     known = {*(own or ()), *_folders(own or ())}  # another node's link to a folder is still a link
     extra = {host: lacking for host, names in others if (lacking := set(names or ()) - known)}
     if extra and model_from == "leader":

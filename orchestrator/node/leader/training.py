@@ -1,13 +1,15 @@
-"""The leader's loop over attempts: agree on a checkpoint, watch the ranks, and restart when that can help."""
+"""The leader's loop over attempts: agree on a checkpoint, watch the ranks, and do what the restart policy says."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from orchestrator.contract.verdict import Verdict
+from orchestrator.diagnosis import restarts
 from orchestrator.diagnosis.evidence import RankState
 from orchestrator.diagnosis.hang_detector import HangDetector, WatchResult
 from orchestrator.diagnosis.preflight import NodeFacts
-from orchestrator.diagnosis.restarts import Decision, RestartPolicy
 from orchestrator.diagnosis.transports import suspects_transport
+from orchestrator.node import orders
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader.checkpoints.manager import CheckpointManager
@@ -18,33 +20,38 @@ from orchestrator.node.link.network import free_ports
 from orchestrator.node.log.console import Console
 from orchestrator.node.system.clock import Clock
 
-_MAY_BE_THE_CHECKPOINT = ("user-exception", "native-crash")
 _PORTS_FOR_A_SCRIPT = 5  # one for its launcher, and the rest in turn for the ranks of each launch
 
 
 class TrainingLoop:
+    """Runs attempts until one finishes, or the restart policy gives up."""
+
     def __init__(
         self,
         config: NodeConfig,
         facts: Mapping[str, NodeFacts],
-        command: Coordinator,
+        nodes: Coordinator,
         checkpoints: CheckpointManager,
         console: Console,
         clock: Clock,
     ) -> None:
         self._plan = plan = config.plan
-        self._command = command
+        self._nodes = nodes
         self._console = console
         self._clock = clock
         self._state = checkpoints.state  # so that a new container need not learn the same again
-        self._workers = len(facts) * config.workers
-        self._hang_timeout = self._state.hang_timeout or plan.hang_timeout
-        self._policy = RestartPolicy(plan.restarts)
-        self._transport = TransportSearch(plan, facts, command, console, self._state.transport)
+        self._worker_count = len(facts) * config.workers
+        self._counts = restarts.FailureCounts()
+        self._transport = TransportSearch(plan, facts, nodes, console, self._state.transport)
         self._resuming = Resuming(checkpoints, plan.resume_from, console)
 
-    async def until_done(self) -> Verdict | None:
-        """Returns the warning about ranks that crashed or hung on their way out, if any did."""
+    async def run(self) -> Verdict | None:
+        """Train to the end, and return the warning about ranks that crashed or hung on their way out, if any did.
+
+        Raises JobFailure and Stopped.
+        """
+        nodes = self._nodes
+        nodes.attempt = replace(nodes.attempt, hang_timeout=self._state.hang_timeout or self._plan.hang_timeout)
         await self._resuming.choose_first()
         if self._plan.test_transport_first:
             await self._transport.find()
@@ -52,62 +59,81 @@ class TrainingLoop:
             self._state.transport = self._transport.fallback
             await self._resuming.restore()
             began = self._clock.now()
-            result = await self._watch_attempt(self._resuming.choice.manifest.name)
+            self._start_workers()
+            result = await self._watch()
             if not result.verdict:
-                return next((each for each in result.warnings if each.cause == "teardown-crash"), None)
-            await self._recover(result, result.verdict, worked=self._clock.now() - began)
-            self._command.attempt += 1
+                return next((warning for warning in result.warnings if warning.cause == "teardown-crash"), None)
+            restart = await self._after_failure(result, result.verdict, seconds=self._clock.now() - began)
+            if restart.hang_timeout != nodes.attempt.hang_timeout:
+                self._state.hang_timeout = restart.hang_timeout
+            self._counts = restart.counts
+            nodes.attempt = replace(nodes.attempt, number=nodes.attempt.number + 1, hang_timeout=restart.hang_timeout)
 
-    async def _watch_attempt(self, checkpoint: str) -> WatchResult:
-        command, cluster = self._command, self._command.cluster
+    def _start_workers(self) -> None:
         port, *others = free_ports(1 + _PORTS_FOR_A_SCRIPT * (self._plan.launcher == "script"))
-        details = command.everyone(port=port, checkpoint=checkpoint, ports=others, **self._transport.settings())
-        command.give("train", details)
-        watch = HangDetector(self._workers, self._hang_timeout, command.lost_verdict, self._clock.now())
+        self._nodes.attempt = replace(
+            self._nodes.attempt, master_port=port, launcher_ports=others, transport_variables=self._transport.variables
+        )
+        self._nodes.send(orders.StartWorkers(self._resuming.choice.manifest.name))
+
+    async def _watch(self) -> WatchResult:
+        """Pass the nodes' reports to the hang detector until the attempt has finished or has a verdict."""
+        nodes, cluster = self._nodes, self._nodes.cluster
+        detector = HangDetector(self._worker_count, nodes.attempt.hang_timeout, nodes.lost_verdict, self._clock.now())
         while True:
-            command.check_for_stop()
+            nodes.check_for_stop()
             if failed := next(filter(None, (member.current.failure for member in cluster.members.values())), None):
                 return WatchResult(verdict=failed)
-            result = watch.check(cluster.ranks(), cluster.contacts(), self._clock.now())
+            result = detector.check(cluster.ranks(), cluster.contacts(), self._clock.now())
             self._announce(result)
             if result.done or result.verdict:
                 return result
-            cluster.ask_to_inspect(result.inspect)
+            cluster.set_inspect(result.inspect)
             await cluster.wakeup.wait(result.check_again_in)
 
-    async def _recover(self, result: WatchResult, verdict: Verdict, worked: float) -> None:
-        """Chooses the checkpoint for the next attempt, or raises JobFailure if there is to be none."""
+    async def _after_failure(self, result: WatchResult, verdict: Verdict, seconds: float) -> restarts.Restart:
+        """Return the policy's decision to restart, with the checkpoint chosen, or raise JobFailure."""
+        ranks = self._nodes.cluster.ranks()
         stalled = result.stall.lost_seconds if result.stall else 0
-        if verdict.cause == "node-lost":
-            raise JobFailure(verdict, "a lost node cannot be restarted from inside the job", stalled)
-        ranks = self._command.cluster.ranks()
+        failed = restarts.FailedAttempt(
+            verdict,
+            line=next((state.line for state in ranks if state.rank in verdict.ranks), ""),
+            seconds=seconds,
+            hang_timeout=self._nodes.attempt.hang_timeout,
+            hang_is_unproven=bool(result.stall and result.stall.strength == "suspicion"),
+            suspects_transport=suspects_transport(verdict, ranks),
+        )
         try:
-            await self._command.ask("halt", self._command.everyone())
-            decision = await self._decide(verdict, ranks, worked)
-            if self._plan.restarts and suspects_transport(verdict, ranks):
-                self._console.print_verdict("verdict", verdict)  # the tests can take minutes
-                self._console.info("it was the first collective, so the transport is tested before a restart")
-                if await self._transport.find(ranks):
-                    decision = Decision(True, "another transport works")
+            decision = await self._decide(failed, ranks)
         except JobFailure as second:
             if second.verdict.cause == "node-lost" or isinstance(second, NoTransport):
                 raise
             raise JobFailure(verdict, f"then {second.verdict.summary}", stalled) from None
-        if not decision.restart:
-            raise JobFailure(verdict, decision.reason, stalled)
-        self._resuming.check_not_lost(verdict, stalled)
+        if isinstance(decision, restarts.Fail):
+            raise JobFailure(decision.verdict, decision.reason, stalled)
         self._console.log_verdict(verdict, restart=True, reason=decision.reason, stalled_seconds=stalled)
-        if result.stall and result.stall.strength == "suspicion" and self._hang_timeout:
-            self._state.hang_timeout = self._hang_timeout = 2 * self._hang_timeout  # in case the pause was honest
-
-    async def _decide(self, verdict: Verdict, ranks: Sequence[RankState], worked: float) -> Decision:
-        line = next((state.line for state in ranks if state.rank in verdict.ranks), "")
-        is_repeat = self._policy.is_repeat(verdict, line)
-        decision = self._policy.decide(verdict, line, await self._resuming.choose_next(), worked)
-        may_go_back = self._plan.restarts and self._plan.checkpoint_guard and verdict.cause in _MAY_BE_THE_CHECKPOINT
-        if may_go_back and not is_repeat and (reason := await self._resuming.go_back(verdict, ranks)):
-            return Decision(True, reason)
         return decision
+
+    async def _decide(
+        self, failed: restarts.FailedAttempt, ranks: Sequence[RankState]
+    ) -> restarts.Restart | restarts.Fail:
+        """Find out what the policy asks for, until it has decided."""
+        verdict, resuming = failed.verdict, self._resuming
+        while True:
+            match decision := restarts.decide(failed, self._counts, self._plan):
+                case restarts.CheckProgress():
+                    await self._nodes.gather(orders.StopWorkers())
+                    progress = await resuming.choose_next()
+                    failed = replace(failed, progress=progress, checkpoint_loss=resuming.loss(verdict))
+                case restarts.TryEarlierCheckpoint():
+                    reason = await resuming.go_back(verdict, ranks)
+                    failed = replace(failed, earlier_checkpoint=reason, checkpoint_loss=resuming.loss(verdict))
+                case restarts.TryTransports():
+                    self._console.print_verdict("verdict", verdict)  # the tests can take minutes
+                    self._console.info("it was the first collective, so the transport is tested before a restart")
+                    failed = replace(failed, transport_changed=await self._transport.find(ranks))
+                case _:
+                    return decision
 
     def _announce(self, result: WatchResult) -> None:
         for warning in result.warnings:
@@ -115,8 +141,8 @@ class TrainingLoop:
         if result.cleared:
             self._console.info("the ranks are moving again")
             self._console.event("cleared")
-        if finding := result.notice:
-            suspicious, verdict = finding.strength != "work", finding.verdict
+        if stall := result.notice:
+            suspicious, verdict = stall.strength != "work", stall.verdict
             self._console.print_verdict("suspected hang" if suspicious else "notice", verdict)
-            seconds = finding.lost_seconds
+            seconds = stall.lost_seconds
             self._console.event("notice", verdict=verdict.to_dict(), stalled_seconds=seconds, suspicious=suspicious)

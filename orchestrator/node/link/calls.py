@@ -1,30 +1,42 @@
-"""The leader's calls to a node, for what goes on beside an order. Each has a connection of its own."""
+"""The leader's calls to a node: requests that run beside the current order, each on a connection of its own."""
 
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from orchestrator.contract.verdict import Verdict
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.link import wire
+from orchestrator.node.link.codec import Request, Result, pack
 from orchestrator.node.log.bugs import BugReporter
 from orchestrator.node.system.clock import cancel
 
-Answer = dict[str, Any]
-Answering = Callable[[str, Answer], Awaitable[Answer]]  # takes the verb and its details
-Call = Callable[[str, str, Answer], Awaitable[Answer]]  # takes the host too
+
+class Call(Request[Result]):
+    """A request that leaves the node's current order running. It may be repeated, so it must be idempotent."""
 
 
-class Calls:
-    def __init__(self, host: str, answer: Answering, connector: wire.Connector, bugs: BugReporter) -> None:
+class Caller(Protocol):
+    """A function that makes a call to a host, and returns the result."""
+
+    async def __call__(self, host: str, call: Call[Result], /) -> Result: ...
+
+
+class CallChannel:
+    """Makes calls for the leader, and serves them on every node."""
+
+    def __init__(
+        self, host: str, answer: Callable[[Call[Any]], Awaitable[object]], connector: wire.Connector, bugs: BugReporter
+    ) -> None:
         self._host = host
         self._answer = answer
         self._connector = connector
         self._bugs = bugs
 
-    async def call(self, host: str, verb: str, details: Answer) -> Answer:
-        """It tries until it is cancelled, so a call must bear repeating. Raises the node's JobFailure."""
+    async def call(self, host: str, call: Call[Result]) -> Result:
+        """Make a call, retrying until it is answered or cancelled. Raises the node's JobFailure."""
+        message = call.to_message()
         while host != self._host:
             try:
                 connection, _ = await self._connector.connect(host, "call")
@@ -32,48 +44,54 @@ class Calls:
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 reader, writer = await asyncio.open_connection(sock=connection, limit=wire.MESSAGE_LIMIT)
                 try:
-                    writer.write(wire.encode({"verb": verb, "details": details}))
-                    return _answer_in(await wire.receive(reader))
+                    writer.write(wire.encode(message))
+                    packed = _result_in(await wire.receive(reader))
+                    break
                 finally:
                     writer.transport.abort()
             except wire.BROKEN:
                 await asyncio.sleep(wire.HEARTBEAT)
-        return await self._answer(verb, details)
+        else:  # packed on the leader's own node too, so that the two sides share no object
+            packed = await self._answer_message(message)
+        return call.unpack_result(packed)
 
     async def serve(self, host: str, connection: socket.socket) -> None:
-        """A call ends when the leader hangs up."""
+        """Answer the one call on this connection, or give it up when the leader hangs up."""
         reader, writer = await asyncio.open_connection(sock=connection, limit=wire.MESSAGE_LIMIT)
         replying = None
         try:
-            request = await wire.receive(reader, verb=str, details=dict)
-            replying = asyncio.create_task(self._reply(request["verb"], request["details"], writer))
+            message = await wire.receive(reader, kind=str, fields=dict)
+            replying = asyncio.create_task(self._reply(message, writer))
             await reader.read(1)
         finally:
             writer.transport.abort()
             await cancel(replying)
 
-    async def _reply(self, verb: str, details: Answer, writer: asyncio.StreamWriter) -> None:
+    async def _answer_message(self, message: dict[str, Any]) -> Any:
+        return pack(await self._answer(Call.from_message(message)))
+
+    async def _reply(self, message: dict[str, Any], writer: asyncio.StreamWriter) -> None:
         try:
-            reply = wire.encode({"answer": await self._answer(verb, details)})
+            reply = wire.encode({"result": await self._answer_message(message)})
         except JobFailure as failure:
             reply = wire.encode({"failure": failure.verdict.to_dict()})
         except Exception as error:  # the leader would wait for ever
-            reply = wire.encode({"failure": self._bugs.verdict(f"answer `{verb}`", error).to_dict()})
+            reply = wire.encode({"failure": self._bugs.verdict(f"answer {message['kind']}", error).to_dict()})
         writer.write(reply)
 
 
-def _answer_in(reply: Answer) -> Answer:
-    with wire.decoding():
-        if "failure" in reply:
-            raise JobFailure(Verdict.from_dict(reply["failure"]))
-        return dict(reply["answer"])
-
-
-async def call_each(call: Call, verb: str, details: Mapping[str, Answer]) -> dict[str, Answer]:
-    """`details` has an entry for each host that is called."""
-    tasks = [asyncio.ensure_future(call(host, verb, its)) for host, its in details.items()]
+async def call_each(caller: Caller, calls: Mapping[str, Call[Result]]) -> dict[str, Result]:
+    """Make each host's call at the same time, and return the results by host."""
+    tasks = [asyncio.ensure_future(caller(host, call)) for host, call in calls.items()]
     try:
-        return dict(zip(details, await asyncio.gather(*tasks), strict=True))
+        return dict(zip(calls, await asyncio.gather(*tasks), strict=True))
     finally:
         for task in tasks:
             task.cancel()
+
+
+def _result_in(reply: dict[str, Any]) -> Any:
+    with wire.decoding():
+        if "failure" in reply:
+            raise JobFailure(Verdict.from_dict(reply["failure"]))
+        return reply["result"]

@@ -20,9 +20,11 @@ _MOST_STRANGERS = 32  # per address, among connections that have not finished th
 
 
 class Server:
+    """Accepts connections from the other agents, and hands each to the handler for its purpose."""
+
     def __init__(self, topology: Topology, address: str, run: str, incarnation: str, bugs: BugReporter) -> None:
         self.handlers: dict[str, Handler] = {}
-        self.refusals: dict[str, str] = {}  # why a host of this job was last turned away
+        self.refusals: dict[str, wire.Refused] = {}  # why a host of this job was last turned away
         self._topology = topology
         self._run = run
         self._incarnation = incarnation
@@ -64,10 +66,12 @@ class Server:
                 hello = await wait_for(wire.read_hello(connection, **_HELLO), wire.ANSWER_WITHIN)
                 if hello["run"] != self._run or hello["host"] not in self._topology.endpoints:
                     return
-                refusal = await self._objection(hello, address)
+                refusal = await self._refusal(hello, address)
             finally:
                 self._strangers[address] -= 1
-            answer = {"refused": refusal} if refusal else {"life": self._incarnation}
+            answer = (
+                {"refused": str(refusal), "unresolved": refusal.unresolved} if refusal else {"life": self._incarnation}
+            )
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await asyncio.get_running_loop().sock_sendall(connection, wire.encode(answer))
             if refusal:
@@ -78,16 +82,16 @@ class Server:
                 except wire.ProtocolError as error:  # unlike a stranger's, as it comes from an agent of this job
                     self._bugs.show(f"understand {hello['host']}", error)
 
-    async def _objection(self, hello: dict[str, Any], address: str) -> str | None:
+    async def _refusal(self, hello: dict[str, Any], address: str) -> wire.Refused | None:
         host, here = hello["host"], self._topology.host
         if address not in self._addresses.get(host, ()):
             self._addresses[host] = await asyncio.to_thread(addresses_of, self._topology.endpoints[host][0])
         if not self._addresses[host]:
-            return f"the name {host} does not resolve on {here}"
+            return wire.Refused(f"the name {host} does not resolve on {here}", unresolved=True)
         if address not in self._addresses[host]:
-            return f"{host} called from {address}, which is not its address on {here}"
+            return wire.Refused(f"{host} called from {address}, which is not its address on {here}")
         if hello["protocol"] != wire.PROTOCOL:
-            return f"{host} and {here} run different releases of the agent"
+            return wire.Refused(f"{host} and {here} run different releases of the agent")
         if self._incarnations.setdefault(host, hello["life"]) != hello["life"]:
-            return f"{host} was started again while {here} ran on"
+            return wire.Refused(f"{host} was started again while {here} ran on")
         return None

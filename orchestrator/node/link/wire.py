@@ -13,12 +13,12 @@ from orchestrator.node.config.topology import Topology
 from orchestrator.node.link.network import addresses_of
 from orchestrator.node.system.clock import wait_for
 
-PROTOCOL = 1
+PROTOCOL = 2  # the hello is the same in every version, so that a peer can be told of the difference
 HELLO_LIMIT = 4096
 MESSAGE_LIMIT = 512 << 20  # a listing of the most checkpoint files that a job may have, with the longest names, fits
 HEARTBEAT = 1.0
 ANSWER_WITHIN = 4.0
-_KNOCK_TIMEOUT = 2.0
+_LIVENESS_TIMEOUT = 2.0
 
 Kind = type | UnionType
 
@@ -32,19 +32,25 @@ BROKEN = (OSError, EOFError, ProtocolError, asyncio.TimeoutError)
 
 
 class Refused(ConnectionError):
-    """The peer is an agent, and said no."""
+    """The peer is an agent, and will not talk to this one."""
+
+    def __init__(self, reason: str, unresolved: bool = False) -> None:
+        super().__init__(reason)
+        self.unresolved = unresolved  # the peer cannot look up our name, which may only be a matter of time
 
 
 class Connector:
+    """Opens connections to the job's other agents."""
+
     def __init__(self, topology: Topology, address: str, run: str) -> None:
         self._topology = topology
         self.address = address
         self._run = run
         self._resolved: dict[str, str] = {}
-        self.incarnation = uuid.uuid4().hex  # tells this agent from one that took its place
+        self.incarnation = uuid.uuid4().hex  # tells this agent from one that took its place; `life` in a hello
 
     async def connect(self, host: str, purpose: str) -> tuple[socket.socket, dict[str, Any]]:
-        """A connection that the peer has accepted, and its answer."""
+        """Return a connection that the peer has accepted, and its answer to our hello. Raises one of BROKEN."""
         name, port = self._topology.endpoints[host]
         if host not in self._resolved:
             addresses = await asyncio.to_thread(addresses_of, name)
@@ -58,7 +64,7 @@ class Connector:
             connection.bind((self.address, 0))
             answer = await wait_for(self._greet(connection, (address, port), purpose), ANSWER_WITHIN)
             if "refused" in answer:
-                raise Refused(answer["refused"])
+                raise Refused(answer["refused"], bool(answer.get("unresolved")))
             require(answer, life=str)
         except BaseException:
             connection.close()
@@ -67,16 +73,16 @@ class Connector:
         return connection, answer
 
     async def is_listening(self, host: str) -> bool:
-        """The kernel answers for an agent that lives, however starved it is."""
+        """Return whether a host's port is open. The kernel answers for an agent that lives, however starved it is."""
 
-        def knock() -> bool:
+        def try_to_connect() -> bool:
             try:
-                socket.create_connection(self._topology.endpoints[host], _KNOCK_TIMEOUT, (self.address, 0)).close()
+                socket.create_connection(self._topology.endpoints[host], _LIVENESS_TIMEOUT, (self.address, 0)).close()
             except OSError:
                 return False
             return True
 
-        return await asyncio.to_thread(knock)
+        return await asyncio.to_thread(try_to_connect)
 
     async def _greet(self, connection: socket.socket, peer: tuple[str, int], purpose: str) -> dict[str, Any]:
         loop = asyncio.get_running_loop()
@@ -91,7 +97,7 @@ def encode(message: dict[str, Any]) -> bytes:
 
 
 def decode(line: bytes, **fields: Kind) -> dict[str, Any]:
-    """A message that has at least these fields."""
+    """Parse one line into a message that has at least these fields."""
     if not line.endswith(b"\n"):
         raise EOFError
     with decoding():
@@ -110,7 +116,7 @@ def require(message: dict[str, Any], **fields: Kind) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def decoding() -> Iterator[None]:
-    """Only for code that makes objects of a message, and acts on nothing."""
+    """Turn errors into ProtocolError. It is only for code that makes objects of a message, and acts on nothing."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
@@ -126,7 +132,7 @@ async def receive(reader: asyncio.StreamReader, **fields: Kind) -> dict[str, Any
 
 
 async def read_hello(connection: socket.socket, **fields: Kind) -> dict[str, Any]:
-    """The caller speaks first after a hello and its answer, so this never reads too far."""
+    """Read a hello or its answer from a bare socket. Nothing follows either unasked, so it never reads too far."""
     line = b""
     while not line.endswith(b"\n") and len(line) < HELLO_LIMIT:
         chunk = await asyncio.get_running_loop().sock_recv(connection, HELLO_LIMIT - len(line))

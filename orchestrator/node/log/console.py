@@ -22,17 +22,21 @@ class Console:
     def __init__(self, run: str, descriptor: int = 1) -> None:
         self.run = run
         self.node = ""
-        self.attempt = 0
         self.event_file: Path | None = None
         self.held_up_at = float("-inf")  # when a program last had to wait for the reader, by time.monotonic
         self.secrets = Secrets()
         self._descriptor = descriptor
+        self._attempt = 0
         self._sequence = 0
         self._verdict_said: Verdict | None = None
         self._backlog: list[bytes] = []
         self._unwritten = 0
         self._changed = threading.Condition()
         threading.Thread(target=self._write_forever, daemon=True).start()
+
+    def label_attempt(self, number: int) -> None:
+        """Put this attempt's number on the events from here on."""
+        self._attempt = number
 
     def hide(self, values: Iterable[str]) -> None:
         self.secrets.hide(values)
@@ -78,7 +82,7 @@ class Console:
         if data.get("verdict"):  # the only free text in an event
             data["verdict"] = self.secrets.redact_verdict(Verdict.from_dict(data["verdict"])).to_dict()
         with self._changed:
-            line = Event(kind, self.run, self.node, self.attempt, self._sequence, time.time(), data).to_line()
+            line = Event(kind, self.run, self.node, self._attempt, self._sequence, time.time(), data).to_line()
             self._sequence += 1
             self._add([line])
         if self.event_file:

@@ -5,8 +5,8 @@ import re
 import shutil
 import threading
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.evidence import blame_nodes
@@ -28,6 +28,23 @@ _CHECK_IT = (
 )
 
 
+@dataclass(frozen=True)
+class ModelListing:
+    """What a node tells the leader about its model folder."""
+
+    files: list[str] | None = None  # None if they are too many to list, or the node did not answer
+    truncated: list[str] = field(default_factory=list)  # as their own format proves
+    doubtful: list[str] = field(default_factory=list)  # empty, or open when their writer was killed
+
+
+@dataclass(frozen=True)
+class ModelShare:
+    """Which of its model files a node leaves for SageMaker to upload. Those in neither list move to its output."""
+
+    keep: list[str] | None = None  # None for all
+    drop: list[str] = field(default_factory=list)  # which the leader has too
+
+
 class ModelFolder:
     """Its methods block, except `note_open_files`. An order that was cancelled may still be in one, hence the lock."""
 
@@ -44,10 +61,10 @@ class ModelFolder:
         self._lock = threading.RLock()
         self._warned: set[str] = set()
 
-    def begin_attempt(self) -> None:
+    def begin_attempt(self, number: int) -> None:
         with self._lock:
             self.has_trained = True
-            self._earlier.begin_attempt(self._console.attempt)
+            self._earlier.begin_attempt(number)
             if self._guard:
                 self._watch.start()
 
@@ -62,17 +79,13 @@ class ModelFolder:
             self._warn_of_checkpoints()
             self._earlier.set_aside()
 
-    def listing(self) -> dict[str, Any]:
-        """What `shares.py` needs to know of this node."""
+    def listing(self) -> ModelListing:
         with self._lock:
             whole = {name: self._is_whole(name) for name in list_files(self._model)}
-            cut_short = [name for name in whole if whole[name] is False]
+            truncated = [name for name in whole if whole[name] is False]
             doubtful = [name for name in whole if whole[name] is None and self._is_doubtful(name)]
-            return {
-                "model": list(whole) if len(whole) <= _MOST_LISTED else None,
-                "cut_short": cut_short[:_MOST_LISTED],
-                "doubtful": doubtful[:_MOST_LISTED],
-            }
+            files = list(whole) if len(whole) <= _MOST_LISTED else None
+            return ModelListing(files, truncated[:_MOST_LISTED], doubtful[:_MOST_LISTED])
 
     def bring_back(self, finished: bool) -> None:
         """Once no attempt will follow."""
@@ -80,7 +93,7 @@ class ModelFolder:
             self._watch.stop()
             self._tell_of(self._earlier.bring_back(finished, self._watch.names))
 
-    def publish(self, strict: bool) -> dict[str, Any]:
+    def publish(self, strict: bool) -> ModelListing:
         """Replaces links, and on the leader copies the artifacts. Raises JobFailure once all that can be is done."""
         with self._lock:
             topology, plan = self._config.topology, self._config.plan

@@ -46,7 +46,7 @@ def write_command(
         changes["PATH"] = f"{_write_wrappers(folder / 'bin', site, environment)}{os.pathsep}{environment['PATH']}"
     topology, job = config.topology, None
     if ports:
-        job = {"nodes": len(topology.hosts), "node_rank": topology.node_rank, "master": config.master}
+        job = {"nodes": len(topology.hosts), "node_rank": topology.node_rank, "master": config.master_address}
         job["ports"] = ports[1:]
         changes |= {"MASTER_PORT": str(ports[0]), "SM_MASTER_PORT": str(ports[0])}
         defaults = {"NNODES": job["nodes"], "NODE_RANK": job["node_rank"], "NPROC_PER_NODE": config.procs}

@@ -1,123 +1,134 @@
-"""This node's ranks across attempts, with a torchrun kept ready for the next."""
+"""This node's ranks across attempts."""
 
 import asyncio
 import contextlib
 import json
 import os
 from collections.abc import Callable, Collection
-from typing import Any
+from dataclasses import replace
 
 from orchestrator.contract.commands import TrainCommand
 from orchestrator.diagnosis.evidence import RankState
+from orchestrator.diagnosis.transports import TransportTestResult
+from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.link.wire import HEARTBEAT
 from orchestrator.node.log.console import Console
-from orchestrator.node.rank.torchrun import Torchrun, place_script
+from orchestrator.node.rank.torchrun import Torchrun
 from orchestrator.node.rank.worker_group import WorkerGroup
 from orchestrator.node.system.clock import Clock
 from orchestrator.node.system.processes import ProcessManager, descendants
+from orchestrator.node.system.programs import place_script
 
 _TEST_START_TIMEOUT = 120.0
 _TEST_STAGE_TIMEOUT = 15.0
 _TEST_PAIR_TIMEOUT = 8.0  # the nodes take turns with the leader
-_SPARE_AT_THE_LATEST = 60.0
+_STANDBY_AT_THE_LATEST = 60.0
 
 
 class LocalRanks:
+    """Starts, watches and kills this node's ranks, one WorkerGroup per attempt.
+
+    It keeps a standby torchrun with torch imported, so that a restart does not wait for the import.
+    """
+
     def __init__(
         self,
         config: NodeConfig,
-        children: ProcessManager,
+        processes: ProcessManager,
         console: Console,
         clock: Clock,
+        environment: Callable[[int, int], dict[str, str]],
         on_ending: Callable[[], None],
     ) -> None:
-        self.attempt: WorkerGroup | None = None
+        """`environment` gives the job's variables for an attempt's number and port."""
+        self.group: WorkerGroup | None = None
         self.peers: Collection[str] = ()  # the addresses of the job's nodes
         self._config = config
-        self._children = children
+        self._processes = processes
         self._console = console
         self._clock = clock
+        self._environment = environment
         self._on_ending = on_ending
-        self._spare: Torchrun | None = None
-        self._from_before: set[int] = set()
+        self._standby: Torchrun | None = None
+        self._servers: set[int] = set()
 
     def states(self) -> list[RankState]:
-        return self.attempt.states() if self.attempt else []
+        return self.group.states() if self.group else []
 
-    def start_standby(self, in_idle_time: bool = False) -> Torchrun:
-        if not self._spare or self._spare.child.exited.done():
-            self._spare = Torchrun(self._config, self._children, self._console, in_idle_time)
-        return self._spare
+    def start_standby(self, attempt_number: int, in_idle_time: bool = False) -> Torchrun:
+        """Return the standby torchrun, which is started if there is none."""
+        if not self._standby or self._standby.child.exited.done():
+            environment = self._environment(attempt_number, 0)
+            self._standby = Torchrun(self._config, self._processes, self._console, environment, in_idle_time)
+        return self._standby
 
     def note_servers(self) -> None:
-        """What `prepare` has left running lives through restarts."""
-        self._from_before = set(descendants(os.getpid(), self._spare_pids()))
+        """Remember what `prepare` has left running, so that it lives through restarts."""
+        self._servers = set(descendants(os.getpid(), self._own_pids()))
 
-    async def train(self, command: TrainCommand, number: int, details: dict[str, Any]) -> None:
-        """Runs until it is cancelled, as only the leader can tell when training is over."""
-        attempt = self._begin(number, is_test=False)
-        await self._start(attempt, command, details)
+    async def train(self, command: TrainCommand, attempt: AttemptConfig) -> None:
+        """Start the ranks and sample them until cancelled, as only the leader can tell when training is over."""
+        group = self._new_group(attempt, is_test=False)
+        await self._start(group, command, attempt)
         began = self._clock.now()
         while True:
             await asyncio.sleep(HEARTBEAT)
-            await attempt.sample(self._spare_pids(), self.peers)
+            await group.sample(self._own_pids(), self.peers)
             # Not sooner, or its imports would compete with those of the ranks.
-            settled = attempt.stepping or self._clock.now() - began > _SPARE_AT_THE_LATEST
-            if settled and self._config.plan.restarts and not self._spare:
-                self.start_standby(in_idle_time=True)
+            settled = group.stepping or self._clock.now() - began > _STANDBY_AT_THE_LATEST
+            if settled and self._config.plan.restarts and not self._standby:
+                self.start_standby(attempt.number, in_idle_time=True)
 
-    async def test_transport(self, number: int, details: dict[str, Any]) -> list[dict[str, Any]]:
-        """How far each rank got."""
-        attempt = self._begin(number, is_test=True)
-        script = place_script("transport_check.py", attempt.folder)
-        await self._start(attempt, TrainCommand("script", str(script), [details["backend"]], []), details)
-        stages: list[dict[str, Any]] = []
+    async def test_transport(self, backend: str, attempt: AttemptConfig) -> list[TransportTestResult]:
+        """Run a test all-reduce until it ends, fails or stops moving, and return how far each local rank got."""
+        group = self._new_group(attempt, is_test=True)
+        script = place_script("transport_check.py", group.folder)
+        await self._start(group, TrainCommand("script", str(script), [backend], []), attempt)
+        stage_timeout = _TEST_STAGE_TIMEOUT + _TEST_PAIR_TIMEOUT * len(self._config.topology.hosts)
+        results: list[TransportTestResult] = []
         moved_at = self._clock.now()
         while True:
             await asyncio.sleep(0.1)
-            if (now_at := self._stages(attempt)) != stages:
-                stages, moved_at = now_at, self._clock.now()
-            states = attempt.states()
-            starting = any(stage.get("stage", "start") == "start" for stage in stages)
-            patience = (
-                _TEST_START_TIMEOUT
-                if starting
-                else _TEST_STAGE_TIMEOUT + _TEST_PAIR_TIMEOUT * len(self._config.topology.hosts)
-            )
-            over = all(stage.get("stage") == "done" for stage in stages) or any(state.cause for state in states)
-            if over or self._clock.now() - moved_at > patience:
-                errors = {state.rank % len(stages): {"cause": state.cause, "error": state.error} for state in states}
-                return [{**stage, **errors.get(local_rank, {})} for local_rank, stage in enumerate(stages)]
+            if (latest := self._test_results(group)) != results:
+                results, moved_at = latest, self._clock.now()
+            states, stages = group.states(), {result.stage for result in results}
+            timeout = _TEST_START_TIMEOUT if "start" in stages else stage_timeout
+            if stages == {"done"} or any(state.cause for state in states) or self._clock.now() - moved_at > timeout:
+                for state in states:
+                    local_rank = state.rank % len(results)
+                    results[local_rank] = replace(results[local_rank], cause=state.cause, error=state.error)
+                return results
 
-    async def end(self, everything: bool) -> list[int]:
-        """Kills what is left, and returns the processes that would not die."""
-        survivors = await self._children.kill_all(
-            lambda: () if everything else {*self._from_before, *self._spare_pids()}
-        )
-        if attempt := self.attempt:
-            await attempt.close(self._config.layout.output / "stacks" / f"attempt-{attempt.number}")
-            self.attempt = None
+    async def kill(self, servers_too: bool) -> list[int]:
+        """Kill what is left of the attempt, and return the processes that would not die.
+
+        With `servers_too`, also kill what `prepare` left running, the standby and the uploads.
+        """
+        survivors = await self._processes.kill_all(lambda: () if servers_too else {*self._servers, *self._own_pids()})
+        if group := self.group:
+            await group.close(self._config.layout.output / "stacks" / f"attempt-{group.number}")
+            self.group = None
         return survivors
 
-    def _begin(self, number: int, is_test: bool) -> WorkerGroup:
-        torchrun, self._spare = self.start_standby(), None
-        parts = self._config, self._children, self._console, self._clock
-        self.attempt = WorkerGroup(*parts, torchrun, self._on_ending, number, is_test)
-        return self.attempt
+    def _new_group(self, attempt: AttemptConfig, is_test: bool) -> WorkerGroup:
+        torchrun, self._standby = self.start_standby(attempt.number), None
+        parts = self._config, self._processes, self._console, self._clock
+        self.group = WorkerGroup(*parts, torchrun, self._on_ending, attempt.number, is_test)
+        return self.group
 
-    async def _start(self, attempt: WorkerGroup, command: TrainCommand, details: dict[str, Any]) -> None:
-        environment = self._config.environment(attempt.number, details["port"])
+    async def _start(self, group: WorkerGroup, command: TrainCommand, attempt: AttemptConfig) -> None:
         defaults = {"OMP_NUM_THREADS": "1"} if self._config.procs > 1 else {}  # as torchrun would, less its banner
-        variables = {**defaults, **environment, **details["variables"]}
-        await attempt.start(command, variables, details["port"], details.get("ports", []))
+        variables = defaults | self._environment(attempt.number, attempt.master_port) | attempt.transport_variables
+        await group.start(command, variables, attempt.master_port, attempt.launcher_ports)
 
-    def _spare_pids(self) -> list[int]:
-        return [*self._children.own, *([self._spare.child.process.pid] if self._spare else ())]
+    def _own_pids(self) -> list[int]:
+        return [*self._processes.own, *([self._standby.child.process.pid] if self._standby else ())]
 
-    def _stages(self, attempt: WorkerGroup) -> list[dict[str, Any]]:
-        stages: list[dict[str, Any]] = [{} for _ in range(self._config.procs)]
-        for local_rank, stage in enumerate(stages):
+    def _test_results(self, group: WorkerGroup) -> list[TransportTestResult]:
+        results = [TransportTestResult()] * self._config.procs
+        for local_rank in range(len(results)):
             with contextlib.suppress(FileNotFoundError):
-                stage.update(json.loads((attempt.folder / f"stage-{local_rank}").read_bytes()))
-        return stages
+                stage = json.loads((group.folder / f"stage-{local_rank}").read_bytes())
+                results[local_rank] = TransportTestResult(**stage)
+        return results

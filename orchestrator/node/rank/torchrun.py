@@ -2,31 +2,24 @@
 
 import contextlib
 import json
-import pkgutil
 import subprocess
 import sys
-from pathlib import Path
 
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.log.console import Console
 from orchestrator.node.log.relay import OutputRelay
 from orchestrator.node.system.processes import ProcessManager
-
-
-def place_script(name: str, folder: Path) -> Path:
-    """Copies one of the standalone files of `node/scripts`, which may be inside a zipapp."""
-    path = folder / name
-    path.write_bytes(pkgutil.get_data("orchestrator.node.scripts", name) or b"")
-    return path
+from orchestrator.node.system.programs import place_script
 
 
 class Torchrun:
-    def __init__(self, config: NodeConfig, children: ProcessManager, console: Console, spare: bool) -> None:
+    def __init__(
+        self, config: NodeConfig, children: ProcessManager, console: Console, environment: dict[str, str], spare: bool
+    ) -> None:
         self._config = config
         script = config.scratch / "preloader.py"
         if not script.exists():
             place_script(script.name, config.scratch)
-        environment = config.environment(console.attempt, port=0)
         command = [sys.executable, str(script), *(["--standby"] if spare else [])]
         self.child = children.start(command, environment, config.scratch, stdin=subprocess.PIPE)
         self.relay = OutputRelay(console, "torchrun", [self.child.output])
@@ -39,7 +32,7 @@ class Torchrun:
             f"--nproc-per-node={count}",
             "--rdzv-backend=static",
             f"--rdzv-id={config.run}",
-            f"--master-addr={config.master}",
+            f"--master-addr={config.master_address}",
             f"--master-port={port}",
             "--max-restarts=0",
             "--monitor-interval=5",
@@ -47,7 +40,7 @@ class Torchrun:
             "--no-python",
             *command,
         ]
-        store = None if topology.is_leader else [config.master, port]
+        store = None if topology.is_leader else [config.master_address, port]
         orders = {"arguments": arguments, "environment": environment, "store": store, "folder": str(config.folder)}
         if stdin := self.child.process.stdin:
             with contextlib.suppress(BrokenPipeError):  # it has failed, and its exit will say why

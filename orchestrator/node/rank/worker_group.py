@@ -27,11 +27,12 @@ from orchestrator.node.rank.command import write_command
 from orchestrator.node.rank.monitor import Place, ProcessMonitor
 from orchestrator.node.rank.sampling import Sampler
 from orchestrator.node.rank.stopping import Stop
-from orchestrator.node.rank.torchrun import Torchrun, place_script
+from orchestrator.node.rank.torchrun import Torchrun
 from orchestrator.node.rank.unwatched import NO_PYTHON
 from orchestrator.node.rank.worker import Worker
 from orchestrator.node.system.clock import Clock
 from orchestrator.node.system.processes import ProcessManager, ancestors, is_running, send_signal
+from orchestrator.node.system.programs import place_script
 
 
 class WorkerGroup:

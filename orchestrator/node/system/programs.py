@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import pkgutil
 import re
 import shutil
 from pathlib import Path
@@ -37,3 +38,10 @@ def torch_version() -> str:
     except OSError:
         lines = []
     return next((line.partition("=")[2].strip(" '\"") for line in lines if line.startswith("__version__")), "unknown")
+
+
+def place_script(name: str, folder: Path) -> Path:
+    """Copy one of the standalone files of `node/scripts`, which may be inside a zipapp."""
+    path = folder / name
+    path.write_bytes(pkgutil.get_data("orchestrator.node.scripts", name) or b"")
+    return path

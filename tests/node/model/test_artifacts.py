@@ -118,7 +118,7 @@ def test_a_link_to_nothing_is_no_model_and_one_to_torn_weights_is_torn(node):
     (node.model / "gone.pt").symlink_to(node.checkpoints / "pruned.pt")
     (node.model / "model.pt").symlink_to(node.checkpoints / "torn.pt")
     node.end()
-    assert node.listing["model"] == node.listing["cut_short"] == ["model.pt"]
+    assert node.listing.files == node.listing.truncated == ["model.pt"]
     assert "gone.pt links to" in node.warnings[0]
 
 

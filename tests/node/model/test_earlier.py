@@ -68,7 +68,7 @@ def test_a_finished_attempt_s_torn_file_is_not_papered_over(node):
     node.attempt({"model.pt": OLD})
     node.attempt({"model.pt": TORN})
     assert node.end() == {"model.pt": TORN}
-    assert node.listing["cut_short"] == ["model.pt"]
+    assert node.listing.truncated == ["model.pt"]
 
 
 def test_a_torn_file_stays_in_the_output_and_is_named(node):
@@ -130,7 +130,7 @@ def test_without_the_guard_no_file_is_judged(make_node):
     writer.kill()
     node.attempt({"empty": b""})
     assert node.end() == {"part.zip.001": TORN, "table.db": b"half", "empty": b""}
-    assert (node.listing["cut_short"], node.listing["doubtful"]) == ([], [])
+    assert (node.listing.truncated, node.listing.doubtful) == ([], [])
 
 
 def test_checkpoints_in_the_model_folder_are_warned_of_once(node):

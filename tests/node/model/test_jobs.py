@@ -47,7 +47,7 @@ def test_a_job_whose_weights_are_cut_short_has_not_completed(cluster):
     """
     job = cluster(1)
     verdict = job.start(job.script(script)).fails()
-    assert (verdict.cause, verdict.summary) == ("model-incomplete", "model files on algo-1 are cut short: model.pt")
+    assert (verdict.cause, verdict.summary) == ("model-incomplete", "model files on algo-1 are truncated: model.pt")
     assert "SIGKILL" in verdict.evidence[0]
 
 

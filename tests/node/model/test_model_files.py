@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator.contract.verdict import Verdict
 from orchestrator.node.leader.model_files import last_warnings, model_failure, share_out
+from orchestrator.node.model.folder import ModelListing, ModelShare
 from orchestrator.node.outcome import Outcome
 from tests.support.models import read, weights
 
@@ -29,14 +30,15 @@ def test_no_node_s_file_lands_on_another_s_file_or_folder(publish):
     own = {"same": b"1", "file": b"1", "folder/a": b"1"}
     nodes, listings = publish("all", own, {"same": b"2", "file/a": b"2", "folder": b"2", "shard": b"2"})
     for host, share in share_out(listings, "all").items():
-        nodes[host].folder.settle(**share)
+        nodes[host].folder.settle(share.keep, share.drop)
     assert [read(node.model) for node in nodes.values()] == [own, {"shard": b"2"}]
     assert sorted(path.name for path in nodes["algo-2"].model.iterdir()) == ["shard"]
     assert sorted(read(nodes["algo-2"].output)) == ["algo-2/model/file/a", "algo-2/model/folder", "algo-2/model/same"]
 
 
 def test_nothing_is_dropped_for_a_leader_that_did_not_answer():
-    assert share_out({"algo-1": {}, "algo-2": {"model": ["a"]}}, "leader")["algo-2"] == {"keep": [], "drop": []}
+    shares = share_out({"algo-1": ModelListing(), "algo-2": ModelListing(["a"])}, "leader")
+    assert shares["algo-2"] == ModelShare(keep=[], drop=[])
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,7 @@ def test_a_torn_model_is_said_once(publish):
     assert (verdict.cause, verdict.evidence) == ("model-incomplete", [TEARDOWN.summary])
     assert last_warnings(listings, "leader", Outcome("failed", verdict), True) == []
     (warning,) = last_warnings(listings, "leader", Outcome("stopped"), True)
-    assert warning.summary == "the job ended during a save, so model files on algo-1 are cut short: model.pt"
+    assert warning.summary == "the job ended during a save, so model files on algo-1 are truncated: model.pt"
 
 
 def test_an_empty_file_is_doubted_only_when_the_job_was_cut_off(publish):

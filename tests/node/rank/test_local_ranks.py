@@ -15,7 +15,8 @@ async def main():
     children = ProcessManager()
     rank = children.start(["sleep", "60"])
     upload = asyncio.create_task(children.capture(["sh", "-c", "sleep 0.3; echo uploaded"], None, is_own=True))
-    survivors = await LocalRanks(None, children, None, None, None).end(everything=False)  # the upload starts meanwhile
+    ranks = LocalRanks(None, children, None, None, None, None)
+    survivors = await ranks.kill(servers_too=False)  # the upload starts meanwhile
     print(survivors, await rank.exited, await upload)
 
 asyncio.run(main())

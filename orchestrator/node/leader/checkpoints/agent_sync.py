@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from orchestrator.contract.checkpoints import Manifest, SavedFile
+from orchestrator.node.checkpoints import messages
 from orchestrator.node.leader.checkpoints.manifests import linked_from
 from orchestrator.node.leader.checkpoints.sync import Sync, by_host, saved_files
 from orchestrator.node.link.calls import call_each
@@ -27,7 +28,7 @@ class AgentSync(Sync):
         return False
 
     async def finish(self, hosts: Collection[str], completed: bool) -> None:
-        await self._write_state((), forget_trained=completed)
+        await self._write_state((), is_last=True, completed=completed)
         newest = self._commits.manifests.with_logs(self._commits.newest, self._commits.listings)
         if not ((newest.name or saved_files(newest)) and await self._upload(newest, hosts)):
             await self._publish(None)
@@ -47,12 +48,10 @@ class AgentSync(Sync):
             return False
         self.in_use = [manifest]
         shares = by_host({name: file for name, file in manifest.files.items() if name not in files})
-        details = {host: {"number": number, "files": its} for host, its in shares.items() if not hosts or host in hosts}
-        for answer in (await call_each(self._call, "upload", details)).values():
-            for name, (key, size, fingerprint, checksum) in answer.items():
-                files[name] = replace(
-                    manifest.files[name], key=key, size=size, fingerprint=fingerprint, checksum=checksum
-                )
+        calls = {host: messages.Upload(number, its) for host, its in shares.items() if not hosts or host in hosts}
+        for answer in (await call_each(self._call, calls)).values():
+            for name, uploaded in answer.items():
+                files[name] = replace(manifest.files[name], **vars(uploaded))
         self.in_use = []
         missing = manifest.files.keys() - files.keys()
         if missing & (manifest.own_files | linked_from(manifest.own_files, manifest.files)).keys():
@@ -65,7 +64,7 @@ class AgentSync(Sync):
         return True
 
     async def _publish(self, manifest: Manifest | None) -> None:
-        await self._call(self._leader, "publish", {"manifest": manifest and manifest.to_dict()})
+        await self._call(self._leader, messages.PublishManifest(manifest))
         self._state_is_new = False
 
 

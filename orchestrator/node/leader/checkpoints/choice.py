@@ -4,9 +4,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from orchestrator.contract.checkpoints import Manifest, SavedFile, pack_files
+from orchestrator.contract.checkpoints import Manifest, SavedFile
 from orchestrator.contract.names import natural_key
 from orchestrator.node.checkpoints.listing import FileInfo, Listings, merge
 from orchestrator.node.checkpoints.names import (
@@ -18,6 +17,7 @@ from orchestrator.node.checkpoints.names import (
 )
 from orchestrator.node.leader.checkpoints.commits import Commits
 from orchestrator.node.leader.checkpoints.manifests import linked_from
+from orchestrator.node.orders import RestoreCheckpoint
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,9 @@ class ResumePoint:
     manifest: Manifest = field(default_factory=Manifest)  # each file's host has it, in place or as a backup
     passed_over: list[str] = field(default_factory=list)  # files of newer saves, which must be out of sight
 
-    def orders(self, listings: Listings, wanted: Mapping[str, Collection[str]] | None = None) -> dict[str, Any]:
+    def orders(
+        self, listings: Listings, wanted: Mapping[str, Collection[str]] | None = None
+    ) -> dict[str, RestoreCheckpoint]:
         """For each node, the files to put in place and to set aside. It fetches all that it lacks, or only `wanted`."""
         files, own = self.manifest.files, self.manifest.own_files
         needed = sorted({file.save for file in (own | linked_from(own, files)).values()})
@@ -41,7 +43,7 @@ class ResumePoint:
                 if name not in held and (wanted is None or name in wanted.get(host, ()) or file.host == host)
             }
             stale = [name for name in self.passed_over if name in listing.files and name not in held]
-            orders[host] = {"lacking": pack_files(lacking), "needed": needed, "set_aside": stale}
+            orders[host] = RestoreCheckpoint(lacking, needed, quarantine=stale)
         return orders
 
 

@@ -12,7 +12,8 @@ from orchestrator.contract.checkpoints import Manifest
 from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.evidence import blame_nodes
 from orchestrator.node.checkpoints.folder import MOST_FILES
-from orchestrator.node.checkpoints.listing import Listing, merge
+from orchestrator.node.checkpoints.listing import merge
+from orchestrator.node.checkpoints.messages import DownloadEarlier, Downloaded, FinalSnapshot, FolderSnapshot, Inherited
 from orchestrator.node.checkpoints.names import is_sidecar
 from orchestrator.node.checkpoints.state import CheckpointState
 from orchestrator.node.config.node import NodeConfig
@@ -27,9 +28,10 @@ from orchestrator.node.leader.checkpoints.sagemaker_sync import SageMakerSync
 from orchestrator.node.leader.checkpoints.sync import Sync, saved_files
 from orchestrator.node.leader.checkpoints.watching import Watching, compute
 from orchestrator.node.leader.coordinator import Coordinator
-from orchestrator.node.link.calls import Answer, Call
+from orchestrator.node.link.calls import Caller
 from orchestrator.node.link.wire import HEARTBEAT
 from orchestrator.node.log.console import Console
+from orchestrator.node.orders import ListCheckpoints, RestoreCheckpoint
 from orchestrator.node.system.clock import Clock, cancel
 
 _SMALL = 1e9  # bytes; a second upload of this is worth it against a lost node, even without spot
@@ -39,10 +41,9 @@ _MANY_FILES = "Keep other data out of ${checkpoint_dir}, or name the checkpoints
 
 class CheckpointManager:
     def __init__(
-        self, config: NodeConfig, opened: Answer, command: Coordinator, call: Call, console: Console, clock: Clock
+        self, config: NodeConfig, inherited: Inherited, nodes: Coordinator, call: Caller, console: Console, clock: Clock
     ) -> None:
-        """`opened` is what the leader's own node has found of an earlier container."""
-        plan, found = config.plan, CheckpointState.from_dict(opened["state"])
+        plan, found = config.plan, inherited.state
         own_run = found.run == config.run
         self.state = (
             found
@@ -52,17 +53,19 @@ class CheckpointManager:
         self.read: bool | None = None  # whether the script has read the checkpoint of this attempt
         self.died_after_reading = math.inf  # seconds from its last use of that
         self._plan, self._host = plan, config.topology.host
-        self._command, self._call, self._console, self._clock = command, call, console, clock
+        self._nodes, self._call, self._console, self._clock = nodes, call, console, clock
         self._artifacts = _artifacts_among_checkpoints(config)
         self._commits = Commits(plan.resume_from, self._artifacts, self.state.commits)
         self._announcing = Announcing(console, clock, plan.checkpoint_sync == "sagemaker")
-        self._sync = self._choose_sync(opened)
-        self._watching = Watching(plan, self._commits, self._sync, command.cluster, call, console, clock, self._hear)
+        self._sync = self._choose_sync(inherited.downloaded)
+        self._watching = Watching(
+            plan, self._commits, self._sync, nodes.cluster, call, console, clock, self._on_snapshot, self._note_commit
+        )
         self._is_new = True  # until the folder has been looked at
         self._has_trained = self._is_settled = self._awaits_reading = self._has_warned = False
         self._too_many: dict[str, int] = {}
-        if opened.get("damaged"):
-            console.info(f"passing over {name_some(opened['damaged'])} in the store: not whole")
+        if damaged := inherited.downloaded.damaged:
+            console.info(f"passing over {name_some(damaged)} in the store: not whole")
 
     @property
     def history(self) -> list[Manifest]:
@@ -71,7 +74,7 @@ class CheckpointManager:
     async def survey(self) -> None:
         """Takes in what all nodes have, once no rank runs."""
         await self._watching.stop()
-        await self._take_in(await self._command.ask("survey", self._command.everyone()))
+        await self._take_in(await self._nodes.gather(ListCheckpoints()))
         for host, count in self._too_many.items():
             raise failure("bad-config", host, _too_many(count), _MANY_FILES)
 
@@ -83,8 +86,8 @@ class CheckpointManager:
     async def choose_before(self, failed: ResumePoint) -> ResumePoint:
         avoiding = [choice.identity(failed.manifest)]
         if not self.choose(avoiding).manifest.name and isinstance(self._sync, AgentSync):
-            found = await self._call(self._host, "download_before", {"save": failed.manifest.save})
-            self._commits.history[:0] = [Manifest.from_dict(found["manifest"])] if found["manifest"] else []
+            earlier = await self._call(self._host, DownloadEarlier(failed.manifest.save))
+            self._commits.history[:0] = [earlier] if earlier else []
             await self.survey()
         return self.choose(avoiding)
 
@@ -94,9 +97,9 @@ class CheckpointManager:
 
     async def restore(self, chosen: ResumePoint) -> None:
         """Has every node's folder look as the choice says, and watches for saves from then on."""
-        self._begin(chosen, await self._command.ask("restore", self._orders(chosen, None, for_training=True)))
+        self._begin(chosen, await self._nodes.gather(self._orders(chosen, None, for_training=True)))
         self._announcing.note_resumed(self._commits.newest, self._plan.resume_from)
-        self.state.attempt, self.state.trained = self._command.attempt, None
+        self.state.attempt, self.state.trained = self._nodes.attempt.number, None
         self.state.uploaded &= bool(chosen.manifest.name)
         self.read, self._awaits_reading = None, bool(chosen.manifest.name)
         self._has_trained = True
@@ -106,8 +109,8 @@ class CheckpointManager:
         """After training, brings the leader what `finalize` and `artifacts` need. Returns the checkpoint's files."""
         await self._watching.stop()
         links = {name: file for name, file in self._commits.newest.files.items() if file.link and self._is_new}
-        await self._take_in(await self._command.ask("survey", self._command.everyone()), is_done=not self._is_new)
-        self.state.attempt, self._is_settled = self._command.attempt, True
+        await self._take_in(await self._nodes.gather(ListCheckpoints()), is_done=not self._is_new)
+        self.state.attempt, self._is_settled = self._nodes.attempt.number, True
         await self._restore(ResumePoint(), {})  # only prunes
         best = merge(self._commits.listings)
         # Nothing is put back: what the script has deleted or left unfinished at its end, it has no more use for.
@@ -137,7 +140,7 @@ class CheckpointManager:
 
     async def _put_in_order(self) -> None:
         await self._watching.stop()
-        answers = await self._command.tell("survey", self._command.everyone())
+        answers = await self._nodes.gather_best_effort(ListCheckpoints())
         await self._take_in(answers)
         changes = self._commits.changes.items()
         if self._is_settled and not any(n in self._commits.newest.files and not c.finished for n, c in changes):
@@ -156,21 +159,23 @@ class CheckpointManager:
         if self._host in answers:
             wanted[self._host] |= files.keys() & set(self._for_the_model(chosen.manifest))
         orders = self._orders(chosen, wanted)
-        self._begin(chosen, await self._command.tell("restore", {host: orders[host] for host in answers}))
+        self._begin(chosen, await self._nodes.gather_best_effort({host: orders[host] for host in answers}))
 
     async def finish(self, completed: bool, stopped_at: float | None) -> None:
         """Sees the last checkpoint into S3, for as long as the nodes that have it are there."""
         await self._watching.stop(uploads_too=True)
         if not self._has_trained and not self._is_settled:
             return
-        cluster = self._command.cluster
+        cluster = self._nodes.cluster
         self.state.trained = None if completed else self.state.trained  # a job that is given these trains for itself
         hosts = [host for host, contact in cluster.contacts().items() if not contact.is_out_of_reach]
         uploading = asyncio.create_task(self._sync.finish(hosts, completed))
         while not (await asyncio.wait([uploading], timeout=HEARTBEAT))[0]:
             stopped_at = stopped_at or (self._clock.now() if cluster.stopping else None)
             is_late = stopped_at is not None and self._clock.now() > stopped_at + _LAST_UPLOAD_AFTER_A_STOP
-            if is_late or any(each.is_lost(self._plan.hang_timeout) for each in cluster.contacts(hosts).values()):
+            if is_late or any(
+                each.is_lost(self._nodes.attempt.hang_timeout) for each in cluster.contacts(hosts).values()
+            ):
                 await cancel(uploading)
         if not uploading.cancelled() and isinstance(error := uploading.exception(), Exception):
             self._watching.complain(error)
@@ -188,19 +193,19 @@ class CheckpointManager:
             advice = "Save less or less often, so that an upload fits in the time that a job has to stop."
             self._console.warn(blame_nodes("checkpoint-sync", [], summary, advice=advice))
 
-    def _choose_sync(self, opened: Answer) -> Sync:
+    def _choose_sync(self, downloaded: Downloaded) -> Sync:
         kind = {"agent": AgentSync, "sagemaker": SageMakerSync}.get(self._plan.checkpoint_sync, Sync)
         sync = kind(self._commits, self.state, self._call, self._host, self._note_uploaded)
-        if isinstance(sync, AgentSync) and opened["manifest"]:
-            sync.stored, sync.last_number = Manifest.from_dict(opened["manifest"]), opened["last"]
+        if isinstance(sync, AgentSync) and downloaded.manifest:
+            sync.stored, sync.last_number = downloaded.manifest, downloaded.last_number
         if isinstance(sync, SageMakerSync) and self._plan.checkpoint_guard:
             sync.most_held = math.inf if self._plan.spot else _SMALL if self._plan.restarts else 0
         return sync
 
-    async def _take_in(self, answers: Mapping[str, Answer], is_done: bool = False) -> None:
-        listings = {host: Listing.from_dict(answer["listing"]) for host, answer in answers.items()}
-        self._too_many = {host: answer["count"] for host, answer in answers.items() if answer["count"] > MOST_FILES}
-        times = [answers.get(host, {}).get("exited_well_after") for host in self._command.cluster.members]
+    async def _take_in(self, answers: Mapping[str, FinalSnapshot], is_done: bool = False) -> None:
+        listings = {host: answer.listing for host, answer in answers.items()}
+        self._too_many = {host: answer.file_count for host, answer in answers.items() if answer.file_count > MOST_FILES}
+        times = [answers[host].exited_well_after if host in answers else None for host in self._nodes.cluster.members]
         exited_well_after = 0 if is_done else math.inf if None in times else min(filter(None, times), default=0)
         now = self._clock.now()
 
@@ -216,52 +221,52 @@ class CheckpointManager:
         await compute(work, listings)
         if self._is_new and isinstance(self._sync, SageMakerSync):
             self._sync.inherited_keys = listings[self._host].backups
-        self._artifacts += (glob.escape(path) for answer in answers.values() for path in answer["linked"])
+        self._artifacts += (glob.escape(path) for answer in answers.values() for path in answer.linked_from_model)
         if not self._is_new:
             self._announcing.note("checkpoint", self._commits.newest)
             self._announcing.flush()
         self._is_new = False
-        reads = {answer["read"] for answer in answers.values()}
+        reads = {answer.was_read for answer in answers.values()}
         if self._awaits_reading and (True in reads or None not in reads):
             self._note_reading(True in reads)
-        seconds = (answer["died_after_reading"] for answer in answers.values())
+        seconds = (answer.died_after_reading for answer in answers.values())
         self.died_after_reading = min((each for each in seconds if each is not None), default=math.inf)
 
     async def _restore(self, chosen: ResumePoint, wanted: Mapping[str, Collection[str]]) -> None:
         """For the nodes that have anything to do."""
-        orders = {host: its for host, its in self._orders(chosen, wanted).items() if its["lacking"] or its["prune"]}
-        for host, answer in (await self._command.ask("restore", orders)).items():
-            self._commits.listings[host] = Listing.from_dict(answer["listing"])
+        orders = {host: its for host, its in self._orders(chosen, wanted).items() if its.lacking or its.prune}
+        for host, answer in (await self._nodes.gather(orders)).items():
+            self._commits.listings[host] = answer.listing
 
     def _orders(
         self, chosen: ResumePoint, wanted: Mapping[str, Collection[str]] | None, for_training: bool = False
-    ) -> dict[str, Answer]:
+    ) -> dict[str, RestoreCheckpoint]:
         sparing = chosen.manifest.files or self._commits.newest.own_files
         due = self._watching.pruning.due(math.inf, sparing) if self._plan.checkpoint_guard else {}
         orders = chosen.orders(self._commits.listings, wanted)
-        return {host: {**its, "prune": due.get(host, []), "for_training": for_training} for host, its in orders.items()}
+        return {host: replace(its, prune=due.get(host, []), for_training=for_training) for host, its in orders.items()}
 
-    def _begin(self, chosen: ResumePoint, answers: Mapping[str, Answer]) -> None:
-        listings = {host: Listing.from_dict(answer["listing"]) for host, answer in answers.items()}
+    def _begin(self, chosen: ResumePoint, answers: Mapping[str, FolderSnapshot]) -> None:
+        listings = {host: answer.listing for host, answer in answers.items()}
         self._commits.adopt(chosen.manifest)
         self._commits.begin({**self._commits.listings, **listings})
         self._watching.pruning.begin(self._commits.listings)
-        self._watching.serials = {host: answer["serial"] for host, answer in answers.items()}
+        self._watching.serials = {host: answer.serial for host, answer in answers.items()}
 
     def _for_the_model(self, manifest: Manifest) -> Collection[str]:
         named = {name: file for name, file in manifest.files.items() if is_artifact(name, self._artifacts)}
         return named | linked_from(named, manifest.files)
 
-    def _hear(self, host: str | None, answer: Answer) -> None:
-        if not host:
-            return self._announcing.note("checkpoint", self._commits.newest)
-        if self._awaits_reading and answer["read"]:
+    def _note_commit(self) -> None:
+        self._announcing.note("checkpoint", self._commits.newest)
+
+    def _on_snapshot(self, host: str, answer: FolderSnapshot) -> None:
+        if self._awaits_reading and answer.was_read:
             self._note_reading(True)
-        if answer["count"] > MOST_FILES and not self._has_warned:
+        if answer.file_count > MOST_FILES and not self._has_warned:
             self._has_warned = True
-            summary = f"{host}: {_too_many(answer['count'])}, so none is kept, and there can be no restart"
+            summary = f"{host}: {_too_many(answer.file_count)}, so none is kept, and there can be no restart"
             self._console.warn(blame_nodes("bad-config", [host], summary, advice=_MANY_FILES))
-        return None
 
     def _note_uploaded(self, manifest: Manifest) -> None:
         self.state.uploaded |= bool(manifest.time)

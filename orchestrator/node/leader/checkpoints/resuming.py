@@ -8,7 +8,7 @@ from orchestrator.contract.checkpoints import Manifest
 from orchestrator.contract.names import name_some
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import RankState, blame_nodes
-from orchestrator.diagnosis.restarts import CheckpointProgress
+from orchestrator.diagnosis.restarts import NOTHING_TO_RESUME_FROM, CheckpointProgress
 from orchestrator.node.checkpoints.names import candidate, is_sidecar, series_of, step_of
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader.checkpoints.announcing import describe
@@ -18,7 +18,6 @@ from orchestrator.node.log.console import Console
 
 _LOADING = re.compile(r"\b_?load(?:_state_dict|_state|_file|_checkpoint|_from_checkpoint)?$")
 _AT_ONCE, _LONGEST_LOAD = 0.25, 30.0  # seconds from the last use of a checkpoint file to the death of a rank
-_WASTE = "starting from nothing could waste the job"
 
 
 class Resuming:
@@ -41,7 +40,7 @@ class Resuming:
             self._came_whole = checkpoints.state.uploaded
             return
         if self._damaged() and checkpoints.state.uploaded:
-            raise JobFailure(self._all_damaged(), _WASTE)
+            raise JobFailure(self._all_damaged(), NOTHING_TO_RESUME_FROM)
         if names := [each.name for each in checkpoints.history if each.name] or checkpoints.state.order:
             summary = f"{names[-1]} was saved, but no whole checkpoint reached S3, so TRAINING STARTS FROM NOTHING"
             advice = "Keep two checkpoints, or set `checkpoints: {sync: agent}`."
@@ -98,13 +97,14 @@ class Resuming:
         earlier = describe(before.manifest) if before.manifest.name != failed.manifest.name else "the save before"
         return f"the attempt died while loading {describe(failed.manifest)}, so {earlier or 'a new start'} is tried"
 
-    def check_not_lost(self, after: Verdict, stalled_seconds: float) -> None:
-        """Raises JobFailure if there have been commits, and none is left."""
+    def loss(self, after: Verdict) -> Verdict | None:
+        """Return a verdict if there have been commits, and none is left."""
         had_one = self._came_whole or any(each.name and each.time for each in self._checkpoints.history)
         if had_one and not self.choice.manifest.name:
             lost = self._all_damaged()
             lost = replace(lost, summary=f"{after.summary}; after that, {lost.summary}", evidence=after.evidence)
-            raise JobFailure(replace(lost, ranks=after.ranks, nodes=after.nodes), _WASTE, stalled_seconds)
+            return replace(lost, ranks=after.ranks, nodes=after.nodes)
+        return None
 
     def _damaged(self) -> list[str]:
         names = self.choice.passed_over

@@ -8,8 +8,9 @@ import math
 from collections.abc import Collection, Mapping
 
 from orchestrator.contract.checkpoints import STATE_KEY, Manifest, SavedFile
+from orchestrator.node.checkpoints import messages
 from orchestrator.node.leader.checkpoints.sync import Sync, backup_keys, by_host, saved_files
-from orchestrator.node.link.calls import Answer, call_each
+from orchestrator.node.link.calls import call_each
 
 _STATE_AT_THE_LATEST = 5.0
 _CLOCKS_DIFFER_BY = 0.2
@@ -54,18 +55,18 @@ class SageMakerSync(Sync):
 
     async def finish(self, hosts: Collection[str], completed: bool) -> None:
         newest = self._commits.newest
-        everyone: dict[str, Answer] = {host: {} for host in hosts}
-        await self._write_state(self._to_list(), forget_trained=completed)
-        answers = await call_each(self._call, "flush", everyone)
+        wait_for_sync = dict.fromkeys(hosts, messages.WaitForSync())
+        await self._write_state(self._to_list(), is_last=True, completed=completed)
+        is_synced = await call_each(self._call, wait_for_sync)
         if not newest.name or len(hosts) < len(self._commits.listings):
             return
         if not await self._is_uploaded(newest):  # another node's upload came after that of the file's owner
-            await call_each(self._call, "flush", everyone)
-        if any(answer["synced"] for answer in answers.values()) and await self._is_uploaded(newest):
+            await call_each(self._call, wait_for_sync)
+        if any(is_synced.values()) and await self._is_uploaded(newest):
             self._note_uploaded(newest)
             if completed or self.most_held < math.inf:  # on spot, a stop may be an interruption
                 await self._release()
-                await self._write_state(self._to_list(), forget_trained=completed)
+                await self._write_state(self._to_list(), is_last=True, completed=completed)
 
     def _to_list(self) -> list[Manifest]:
         manifests = {each.number: each for each in (self._held, self._sending, *self._commits.history) if each.number}
@@ -95,8 +96,10 @@ class SageMakerSync(Sync):
     async def _hold(self, manifest: Manifest) -> bool:
         shares = by_host(saved_files(manifest))
         retaining = [*backup_keys([self._held, self._sending, manifest]), *self.inherited_keys]
-        details = {host: {"files": shares.get(host, {}), "retaining": retaining} for host in self._commits.listings}
-        return all(answer["held"] for answer in (await call_each(self._call, "hold_in_sync", details)).values())
+        calls = {
+            host: messages.BackUpInSyncedFolder(shares.get(host, {}), retaining) for host in self._commits.listings
+        }
+        return all((await call_each(self._call, calls)).values())
 
     async def _release(self) -> None:
         self._held, self._sending, self.inherited_keys = Manifest(), Manifest(), ()
@@ -117,13 +120,13 @@ class SageMakerSync(Sync):
         }
         if (times := await self._upload_times(names)) is None:
             return False
-        again: dict[str, dict[str, list[str]]] = {}
+        again: dict[str, list[str]] = {}
         for host, its in times.items():
             for name, uploaded_at in its.items():
                 owner = files[name].host
                 if host != owner and uploaded_at and uploaded_at + _CLOCKS_DIFFER_BY > times[owner][name]:
-                    again.setdefault(owner, {"names": []})["names"].append(name)
-        await call_each(self._call, "upload_again", again)
+                    again.setdefault(owner, []).append(name)
+        await call_each(self._call, {host: messages.UploadAgain(its) for host, its in again.items()})
         return not again
 
     async def _are_uploaded(self, files: Mapping[str, SavedFile]) -> bool:
@@ -131,13 +134,15 @@ class SageMakerSync(Sync):
 
     async def _upload_times(self, names: Mapping[str, list[str]]) -> dict[str, dict[str, float]] | None:
         """None until all are uploaded. Where nothing syncs the folder, there is nothing to wait for."""
-        answers = await call_each(self._call, "uploaded", {host: {"names": its} for host, its in names.items() if its})
-        self._is_synced = any(answer["synced"] for answer in answers.values()) if answers else self._is_synced
+        answers = await call_each(
+            self._call, {host: messages.GetUploadTimes(its) for host, its in names.items() if its}
+        )
+        self._is_synced = any(answer.is_synced for answer in answers.values()) if answers else self._is_synced
         if not self._is_synced:
             return {}
-        if any(len(answer["times"]) < len(names[host]) for host, answer in answers.items()):
+        if any(len(answer.times) < len(names[host]) for host, answer in answers.items()):
             return None
-        return {host: answer["times"] for host, answer in answers.items()}
+        return {host: answer.times for host, answer in answers.items()}
 
     def _note_uploaded(self, manifest: Manifest) -> None:
         if self._is_synced:

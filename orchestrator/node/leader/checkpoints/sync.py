@@ -3,17 +3,22 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
-from orchestrator.contract.checkpoints import Manifest, SavedFile, pack_files
+from orchestrator.contract.checkpoints import Manifest, SavedFile
+from orchestrator.node.checkpoints import messages
 from orchestrator.node.checkpoints.state import CheckpointState
 from orchestrator.node.leader.checkpoints.commits import Commits
-from orchestrator.node.link.calls import Call
+from orchestrator.node.link.calls import Caller
 
 
 class Sync:
     def __init__(
-        self, commits: Commits, state: CheckpointState, call: Call, leader: str, on_uploaded: Callable[[Manifest], None]
+        self,
+        commits: Commits,
+        state: CheckpointState,
+        call: Caller,
+        leader: str,
+        on_uploaded: Callable[[Manifest], None],
     ) -> None:
         self.in_use: list[Manifest] = []  # whose backups must stay for now
         self._commits = commits
@@ -30,25 +35,25 @@ class Sync:
 
     async def finish(self, hosts: Collection[str], completed: bool) -> None:
         """Before the job ends. `hosts` can still be reached."""
-        await self._write_state(self._commits.history, forget_trained=completed)
+        await self._write_state(self._commits.history, is_last=True, completed=completed)
 
-    async def _write_state(self, commits: Iterable[Manifest], **details: Any) -> bool:
+    async def _write_state(self, commits: Iterable[Manifest], is_last: bool = False, completed: bool = False) -> bool:
         """Whether it had changed, and is written."""
         state = replace(self._state, commits=list(commits), highest=dict(self._commits.highest))
-        if state == self._written and not details:
+        if state == self._written and not is_last:
             return False
-        if not (await self._call(self._leader, "write_state", {"state": state.to_dict(), **details}))["written"]:
+        if not await self._call(self._leader, messages.WriteState(state, forget_trained=completed)):
             return False
         self._written = state
         return True
 
 
-def by_host(files: Mapping[str, SavedFile]) -> dict[str, dict[str, dict[str, Any]]]:
-    """Each node's share, ready to be sent."""
+def by_host(files: Mapping[str, SavedFile]) -> dict[str, dict[str, SavedFile]]:
+    """Group files by the node that has them."""
     shares: dict[str, dict[str, SavedFile]] = defaultdict(dict)
     for name, file in files.items():
         shares[file.host][name] = file
-    return {host: pack_files(share) for host, share in shares.items()}
+    return dict(shares)
 
 
 def saved_files(manifest: Manifest) -> dict[str, SavedFile]:

@@ -9,6 +9,7 @@ from functools import partial
 from orchestrator.contract.checkpoints import Manifest
 from orchestrator.contract.plan import Plan
 from orchestrator.diagnosis.evidence import blame_nodes
+from orchestrator.node.checkpoints import messages
 from orchestrator.node.checkpoints.listing import Listing, Listings
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader.checkpoints.commits import Commits
@@ -16,7 +17,7 @@ from orchestrator.node.leader.checkpoints.progress import CollectiveProgress, no
 from orchestrator.node.leader.checkpoints.pruning import Pruning
 from orchestrator.node.leader.checkpoints.sync import Sync, backup_keys, by_host, saved_files
 from orchestrator.node.leader.cluster import Cluster
-from orchestrator.node.link.calls import Answer, Call, call_each
+from orchestrator.node.link.calls import Caller, call_each
 from orchestrator.node.log.console import Console
 from orchestrator.node.system.clock import Clock, Wakeup, cancel
 
@@ -44,12 +45,12 @@ class Watching:
         commits: Commits,
         sync: Sync,
         cluster: Cluster,
-        call: Call,
+        call: Caller,
         console: Console,
         clock: Clock,
-        on_change: Callable[[str | None, Answer], None],
+        on_snapshot: Callable[[str, messages.FolderSnapshot], None],
+        on_commit_check: Callable[[], None],
     ) -> None:
-        """`on_news` gets each node's answers, and no host after each look for commits."""
         self.pruning = Pruning(plan.resume_from)
         self.serials: dict[str, int] = {}
         self._guards = plan.checkpoint_guard
@@ -59,7 +60,8 @@ class Watching:
         self._call = call
         self._console = console
         self._clock = clock
-        self._on_news = on_change
+        self._on_snapshot = on_snapshot
+        self._on_commit_check = on_commit_check
         self._news: dict[str, Listing] = {}
         self._collectives = CollectiveProgress()
         self._asked = Manifest()  # the last that the nodes were asked to keep
@@ -117,9 +119,9 @@ class Watching:
                 await asyncio.sleep(_AFTER_AN_ERROR)
 
     async def _listen(self, host: str) -> float:
-        if answer := await self._call(host, "listing", {"after": self.serials.get(host, 0)}):
-            self.serials[host], self._news[host] = answer["serial"], Listing.from_dict(answer["listing"])
-            self._on_news(host, answer)
+        if snapshot := await self._call(host, messages.WaitForChange(after=self.serials.get(host, 0))):
+            self.serials[host], self._news[host] = snapshot.serial, snapshot.listing
+            self._on_snapshot(host, snapshot)
             self._bells[self._commit].set()
         return 0
 
@@ -136,7 +138,7 @@ class Watching:
 
         await compute(work, {**commits.listings, **news})
         self._bells[self._keep].set()
-        self._on_news(None, {})
+        self._on_commit_check()
         await asyncio.sleep(min(4 * (time.process_time() - began), _AFTER_AN_ERROR))  # the ranks need the cores
         return _BUSY if commits.changes else _IDLE
 
@@ -146,20 +148,20 @@ class Watching:
         if newest == self._asked:
             return _IDLE
         if self._guards:
-            shares, retaining = by_host(saved_files(newest)), backup_keys([*self._kept, *self._sync.in_use])
-            details = {host: {"files": shares.get(host, {}), "retaining": retaining} for host in self._cluster.members}
-            if all(answer["kept"] for answer in (await call_each(self._call, "keep", details)).values()):
+            if await self._back_up(newest):
                 self._kept = [*(each for each in self._kept if each.save != newest.save), newest][-2:]
-                retaining = backup_keys([*self._kept, *self._sync.in_use])
-                await call_each(
-                    self._call, "keep", {host: {**details[host], "retaining": retaining} for host in details}
-                )
+                await self._back_up(newest)  # which now drops the oldest backups
             # Not sooner than the next commit: a script may be about to delete its own part, and fail if that is gone.
             due = self.pruning.due(before_commit=newest.save, sparing=newest.files)
-            await call_each(self._call, "prune", {host: {"names": names} for host, names in due.items()})
+            await call_each(self._call, {host: messages.Prune(names) for host, names in due.items()})
         self._asked = newest
         self.upload(newest)
         return 0
+
+    async def _back_up(self, manifest: Manifest) -> bool:
+        shares, retaining = by_host(saved_files(manifest)), backup_keys([*self._kept, *self._sync.in_use])
+        calls = {host: messages.BackUp(shares.get(host, {}), retaining) for host in self._cluster.members}
+        return all((await call_each(self._call, calls)).values())
 
     async def _upload(self) -> float:
         is_committed = self._backed_up.number <= self._commits.newest.number and not self._commits.draft

@@ -8,7 +8,7 @@ from orchestrator.node.checkpoints.listing import FileInfo, Listing
 from orchestrator.node.leader.checkpoints.announcing import Announcing
 from orchestrator.node.leader.checkpoints.choice import choose, take_in_from_s3
 from orchestrator.node.leader.checkpoints.commits import Commits
-from tests.support.simulation import Diary
+from tests.support.simulation import RecordingConsole
 
 WHOLE, TORN, EMPTY = FileInfo(10, 1, 0), FileInfo(5, 1, 0, "torn"), FileInfo(0, 0, 0, "unsure")
 
@@ -61,7 +61,7 @@ def test_logs_and_notes_are_no_checkpoint():
 
 @pytest.mark.parametrize(("gigabytes", "is_mirrored", "warnings"), [(5, True, 1), (5, False, 0), (1, True, 0)])
 def test_large_saves_under_sagemakers_sync_get_one_warning(gigabytes, is_mirrored, warnings):
-    diary, warned = Diary(), []
+    diary, warned = RecordingConsole(), []
     diary.warn, diary.now = warned.append, lambda: 0
     announcing = Announcing(diary, diary, is_mirrored)
     for kind in ("checkpoint", "uploaded"):
