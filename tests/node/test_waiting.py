@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.node.checkpoints.store import NodeCheckpoints
+from orchestrator.node.checkpoints.service import NodeCheckpoints
 from orchestrator.node.system import clock
 
 

@@ -16,7 +16,7 @@ from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.config.topology import Topology
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader.checkpoints.manager import CheckpointManager
-from orchestrator.node.leader.checkpoints.resuming import Resuming
+from orchestrator.node.leader.checkpoints.resume_policy import Resuming
 from tests.node.scripts.styles import Style, Unloadable
 from tests.support.disks import File, Node, now
 from tests.support.simulation import VirtualLoop

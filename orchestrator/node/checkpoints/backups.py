@@ -11,9 +11,9 @@ from pathlib import Path
 
 from orchestrator.contract.checkpoints import BACKUP_FOLDER, KEPT_SUFFIX, SavedFile, fingerprint
 from orchestrator.contract.layout import IGNORED_SUFFIX, MARKER_SUFFIXES
+from orchestrator.node.checkpoints.filenames import series_of, step_of
 from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.integrity import stat_of
-from orchestrator.node.checkpoints.names import series_of, step_of
 from orchestrator.node.system.hardware import free_bytes
 
 _ROOM_FOR_A_SAVE = 1.25  # times the last one

@@ -13,9 +13,9 @@ from pathlib import Path
 from orchestrator.contract.checkpoints import SavedFile, fingerprint
 from orchestrator.contract.layout import MARKER_SUFFIXES
 from orchestrator.node.checkpoints import inotify
+from orchestrator.node.checkpoints.filenames import candidate, is_checkpoint_log, is_note, series_of, step_of
 from orchestrator.node.checkpoints.integrity import FileStat, is_complete, mentioned, scan, stat_of
 from orchestrator.node.checkpoints.listing import Condition, FileInfo
-from orchestrator.node.checkpoints.names import candidate, is_checkpoint_log, is_note, series_of, step_of
 from orchestrator.node.checkpoints.reads import Reads
 from orchestrator.node.system.processes import open_for_writing
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from orchestrator.contract.checkpoints import SavedFile
-from orchestrator.node.checkpoints.names import candidate, is_checkpoint_log
+from orchestrator.node.checkpoints.filenames import candidate, is_checkpoint_log
 
 # `closed` is certain: its format shows that it is whole, or its writer lived on after closing it. `unsure` was closed
 # a moment ago or as a rank died, or came from S3. `torn` is provably cut short, or was open at the kill.

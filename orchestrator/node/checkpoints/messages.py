@@ -1,4 +1,4 @@
-"""The leader's calls about checkpoints, and what a node answers to these and to orders. `store.py` serves them."""
+"""The leader's calls about checkpoints, and what a node answers to these and to orders. `service.py` serves them."""
 
 from dataclasses import dataclass, field
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from orchestrator.contract.checkpoints import KEPT_SUFFIX
 from orchestrator.contract.layout import STATE_FOLDER
 from orchestrator.contract.resume import candidate_of
+from orchestrator.node.checkpoints.filenames import is_sidecar
 from orchestrator.node.checkpoints.integrity import is_complete
-from orchestrator.node.checkpoints.names import is_sidecar
 from orchestrator.node.checkpoints.state import copy_whole
 
 _WHOLE = f"{STATE_FOLDER}/whole"

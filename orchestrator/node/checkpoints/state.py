@@ -12,8 +12,8 @@ from typing import Any
 
 from orchestrator.contract.checkpoints import KEPT_SUFFIX, RESULTS_FOLDER, STATE_KEY, STATE_VERSION, Manifest
 from orchestrator.contract.layout import IGNORED_SUFFIX, STATE_FOLDER, Layout
+from orchestrator.node.checkpoints.filenames import is_log
 from orchestrator.node.checkpoints.integrity import is_complete, stat_of
-from orchestrator.node.checkpoints.names import is_log
 from orchestrator.node.failure import failure
 from orchestrator.node.link.transfer import renamed
 from orchestrator.node.system.files import list_files

@@ -15,7 +15,7 @@ from orchestrator.diagnosis.preflight import NodeFacts
 from orchestrator.diagnosis.silence import JOIN_TIMEOUT
 from orchestrator.node import orders
 from orchestrator.node.checkpoints.messages import FolderSnapshot
-from orchestrator.node.checkpoints.store import NodeCheckpoints
+from orchestrator.node.checkpoints.service import NodeCheckpoints
 from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.config.hyperparameters import as_yaml
 from orchestrator.node.config.node import NodeConfig

@@ -13,7 +13,7 @@ from orchestrator.node import orders
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader.checkpoints.manager import CheckpointManager
-from orchestrator.node.leader.checkpoints.resuming import Resuming
+from orchestrator.node.leader.checkpoints.resume_policy import Resuming
 from orchestrator.node.leader.coordinator import Coordinator
 from orchestrator.node.leader.transport import NoTransport, TransportSearch
 from orchestrator.node.link.network import free_ports

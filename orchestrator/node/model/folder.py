@@ -10,8 +10,8 @@ from pathlib import Path
 
 from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.evidence import blame_nodes
+from orchestrator.node.checkpoints.filenames import is_log
 from orchestrator.node.checkpoints.integrity import is_complete, stat_of
-from orchestrator.node.checkpoints.names import is_log
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
 from orchestrator.node.log.console import Console

@@ -16,10 +16,10 @@ from orchestrator.contract.checkpoints import fingerprint
 from orchestrator.contract.layout import Layout
 from orchestrator.node.checkpoints.backups import Backups
 from orchestrator.node.checkpoints.bucket import FolderBucket, upload
+from orchestrator.node.checkpoints.filenames import step_of
 from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.integrity import is_complete, scan
 from orchestrator.node.checkpoints.markers import Markers
-from orchestrator.node.checkpoints.names import step_of
 from orchestrator.node.checkpoints.state import CheckpointState, recover_results, stash_results
 from tests.support.hosts import wait_for
 from tests.support.nodes import files_in

@@ -11,8 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from orchestrator.contract.checkpoints import Manifest, SavedFile
-from orchestrator.node.checkpoints.listing import FileInfo, Listing, Listings, merge
-from orchestrator.node.checkpoints.names import (
+from orchestrator.node.checkpoints.filenames import (
     Step,
     candidate,
     is_checkpoint_log,
@@ -22,6 +21,7 @@ from orchestrator.node.checkpoints.names import (
     series_of,
     step_of,
 )
+from orchestrator.node.checkpoints.listing import FileInfo, Listing, Listings, merge
 from orchestrator.node.leader.checkpoints.manifests import Manifests, link_target
 from orchestrator.node.leader.checkpoints.saves import Change, Save, Saves
 

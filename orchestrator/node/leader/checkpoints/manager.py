@@ -11,22 +11,22 @@ from dataclasses import replace
 from orchestrator.contract.checkpoints import Manifest
 from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.evidence import blame_nodes
+from orchestrator.node.checkpoints.filenames import is_sidecar
 from orchestrator.node.checkpoints.folder import MOST_FILES
 from orchestrator.node.checkpoints.listing import merge
 from orchestrator.node.checkpoints.messages import DownloadEarlier, Downloaded, FinalSnapshot, FolderSnapshot, Inherited
-from orchestrator.node.checkpoints.names import is_sidecar
 from orchestrator.node.checkpoints.state import CheckpointState
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure, failure
-from orchestrator.node.leader.checkpoints import choice
+from orchestrator.node.leader.checkpoints import resume_point
 from orchestrator.node.leader.checkpoints.agent_sync import AgentSync
-from orchestrator.node.leader.checkpoints.announcing import Announcing
-from orchestrator.node.leader.checkpoints.choice import ResumePoint
+from orchestrator.node.leader.checkpoints.announcer import Announcing
 from orchestrator.node.leader.checkpoints.commits import Commits
 from orchestrator.node.leader.checkpoints.manifests import is_artifact, linked_from
+from orchestrator.node.leader.checkpoints.resume_point import ResumePoint
 from orchestrator.node.leader.checkpoints.sagemaker_sync import SageMakerSync
 from orchestrator.node.leader.checkpoints.sync import Sync, saved_files
-from orchestrator.node.leader.checkpoints.watching import Watching, compute
+from orchestrator.node.leader.checkpoints.watcher import Watching, compute
 from orchestrator.node.leader.coordinator import Coordinator
 from orchestrator.node.link.calls import Caller
 from orchestrator.node.link.wire import HEARTBEAT
@@ -80,11 +80,11 @@ class CheckpointManager:
 
     def choose(self, avoiding: Collection[str] = ()) -> ResumePoint:
         if not self._plan.checkpoint_guard:
-            return choice.choose_unguarded(self._commits, self.state.order)
-        return choice.choose(self._commits, self.state.order, avoiding)
+            return resume_point.choose_unguarded(self._commits, self.state.order)
+        return resume_point.choose(self._commits, self.state.order, avoiding)
 
     async def choose_before(self, failed: ResumePoint) -> ResumePoint:
-        avoiding = [choice.identity(failed.manifest)]
+        avoiding = [resume_point.identity(failed.manifest)]
         if not self.choose(avoiding).manifest.name and isinstance(self._sync, AgentSync):
             earlier = await self._call(self._host, DownloadEarlier(failed.manifest.save))
             self._commits.history[:0] = [earlier] if earlier else []
@@ -211,7 +211,7 @@ class CheckpointManager:
 
         def work() -> None:
             if self._is_new:
-                choice.take_in_from_s3(self._commits, listings, self.state.highest)
+                resume_point.take_in_from_s3(self._commits, listings, self.state.highest)
             else:
                 self._watching.observe(listings, now)
             self._commits.commit_at_the_end(

@@ -7,8 +7,7 @@ from fnmatch import fnmatchcase
 
 from orchestrator.contract.checkpoints import WHOLE_FOLDER, Manifest, SavedFile
 from orchestrator.contract.names import natural_key
-from orchestrator.node.checkpoints.listing import Listings, merge
-from orchestrator.node.checkpoints.names import (
+from orchestrator.node.checkpoints.filenames import (
     candidate,
     is_note,
     is_sidecar,
@@ -16,6 +15,7 @@ from orchestrator.node.checkpoints.names import (
     series_of,
     step_of,
 )
+from orchestrator.node.checkpoints.listing import Listings, merge
 from orchestrator.node.leader.checkpoints.saves import Save
 
 Files = Mapping[str, SavedFile]

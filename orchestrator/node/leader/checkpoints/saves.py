@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.contract.checkpoints import SavedFile
+from orchestrator.node.checkpoints.filenames import candidate, is_sidecar, series_of, step_of
 from orchestrator.node.checkpoints.listing import FileInfo
-from orchestrator.node.checkpoints.names import candidate, is_sidecar, series_of, step_of
 
 _WRITTEN_AT_ONCE = 4096  # a file this small is empty or whole
 _LEFT_OPEN_AFTER = 5.0

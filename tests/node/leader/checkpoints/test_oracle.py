@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.node.leader.checkpoints import watching
+from orchestrator.node.leader.checkpoints import watcher
 from tests.support.interruptions import interrupt
 from tests.support.saving import Job
 
@@ -34,9 +34,7 @@ def shortfalls(job):
 
 @pytest.mark.parametrize("first", BATCHES)
 def test_a_job_resumes_from_a_whole_save_no_older_than_the_last_commit(first, monkeypatch):
-    monkeypatch.setattr(
-        watching, "time", SimpleNamespace(time=time.time, process_time=lambda: 0)
-    )  # the same every time
+    monkeypatch.setattr(watcher, "time", SimpleNamespace(time=time.time, process_time=lambda: 0))  # the same every time
     jobs = {seed: Job(seed).run() for seed in range(first, first + BATCH)}
     assert {seed: found for seed, job in jobs.items() if (found := list(shortfalls(job)))} == {}
     assert sum(promised > 0 for job in jobs.values() for _, _, promised, _ in job.trace) > BATCH

@@ -9,11 +9,11 @@ from orchestrator.contract.names import name_some
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import RankState, blame_nodes
 from orchestrator.diagnosis.restarts import NOTHING_TO_RESUME_FROM, CheckpointProgress
-from orchestrator.node.checkpoints.names import candidate, is_sidecar, series_of, step_of
+from orchestrator.node.checkpoints.filenames import candidate, is_sidecar, series_of, step_of
 from orchestrator.node.failure import JobFailure
-from orchestrator.node.leader.checkpoints.announcing import describe
-from orchestrator.node.leader.checkpoints.choice import ResumePoint, identity
+from orchestrator.node.leader.checkpoints.announcer import describe
 from orchestrator.node.leader.checkpoints.manager import CheckpointManager
+from orchestrator.node.leader.checkpoints.resume_point import ResumePoint, identity
 from orchestrator.node.log.console import Console
 
 _LOADING = re.compile(r"\b_?load(?:_state_dict|_state|_file|_checkpoint|_from_checkpoint)?$")

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from orchestrator.node.checkpoints.filenames import lies_in, step_of
 from orchestrator.node.checkpoints.listing import Listing, Listings
-from orchestrator.node.checkpoints.names import lies_in, step_of
 
 
 class Pruning:

@@ -12,9 +12,9 @@ from orchestrator.diagnosis.evidence import blame_nodes
 from orchestrator.node.checkpoints import messages
 from orchestrator.node.checkpoints.listing import Listing, Listings
 from orchestrator.node.failure import JobFailure
+from orchestrator.node.leader.checkpoints.collective_progress import CollectiveProgress, none_waits
 from orchestrator.node.leader.checkpoints.commits import Commits
-from orchestrator.node.leader.checkpoints.progress import CollectiveProgress, none_waits
-from orchestrator.node.leader.checkpoints.pruning import Pruning
+from orchestrator.node.leader.checkpoints.pruner import Pruning
 from orchestrator.node.leader.checkpoints.sync import Sync, backup_keys, by_host, saved_files
 from orchestrator.node.leader.cluster import Cluster
 from orchestrator.node.link.calls import Caller, call_each

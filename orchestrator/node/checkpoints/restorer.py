@@ -16,9 +16,9 @@ from orchestrator.contract.layout import IGNORED_SUFFIX, MARKER_SUFFIXES, STATE_
 from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.silence import heartbeat_timeout
 from orchestrator.node.checkpoints.backups import Backups
+from orchestrator.node.checkpoints.filenames import is_log, step_of
 from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.integrity import stat_of
-from orchestrator.node.checkpoints.names import is_log, step_of
 from orchestrator.node.checkpoints.state import copy_whole
 from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.config.node import NodeConfig

@@ -17,13 +17,13 @@ from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.evidence import RankState, blame_nodes
 from orchestrator.node.checkpoints import messages, migration
 from orchestrator.node.checkpoints.backups import Backups
+from orchestrator.node.checkpoints.filenames import is_log
 from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.listing import Listing
 from orchestrator.node.checkpoints.markers import Markers
-from orchestrator.node.checkpoints.names import is_log
-from orchestrator.node.checkpoints.restoring import Restoring
+from orchestrator.node.checkpoints.restorer import Restoring
 from orchestrator.node.checkpoints.state import CheckpointState, drop_results, recover_results, stash_results
-from orchestrator.node.checkpoints.uploads import Uploads, move_to_the_large_volume
+from orchestrator.node.checkpoints.store_client import Uploads, move_to_the_large_volume
 from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure

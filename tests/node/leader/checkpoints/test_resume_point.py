@@ -5,9 +5,9 @@ import itertools
 import pytest
 
 from orchestrator.node.checkpoints.listing import FileInfo, Listing
-from orchestrator.node.leader.checkpoints.announcing import Announcing
-from orchestrator.node.leader.checkpoints.choice import choose, take_in_from_s3
+from orchestrator.node.leader.checkpoints.announcer import Announcing
 from orchestrator.node.leader.checkpoints.commits import Commits
+from orchestrator.node.leader.checkpoints.resume_point import choose, take_in_from_s3
 from tests.support.simulation import RecordingConsole
 
 WHOLE, TORN, EMPTY = FileInfo(10, 1, 0), FileInfo(5, 1, 0, "torn"), FileInfo(0, 0, 0, "unsure")

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 
 from orchestrator.contract.checkpoints import Manifest, SavedFile
 from orchestrator.contract.names import natural_key
-from orchestrator.node.checkpoints.listing import FileInfo, Listings, merge
-from orchestrator.node.checkpoints.names import (
+from orchestrator.node.checkpoints.filenames import (
     candidate,
     is_sidecar,
     lies_in,
     series_of,
     step_of,
 )
+from orchestrator.node.checkpoints.listing import FileInfo, Listings, merge
 from orchestrator.node.leader.checkpoints.commits import Commits
 from orchestrator.node.leader.checkpoints.manifests import linked_from
 from orchestrator.node.orders import RestoreCheckpoint
