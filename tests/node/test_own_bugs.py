@@ -110,7 +110,7 @@ def test_a_bug_as_a_rank_starts_fails_the_attempt(run):
 
 
 def test_a_bug_of_the_leaders_ends_all_nodes_with_the_model_in_place(run):
-    outcome = run("plant(leader.CheckpointManager, 'gather')", nodes=2)
+    outcome = run("plant(leader.CheckpointManager, 'collect_after_training')", nodes=2)
     assert_shown_once(outcome)
     assert outcome.exit_codes == [1, 1] and "model: ['model.pt']" in outcome.logs[0]
 

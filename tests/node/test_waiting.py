@@ -17,10 +17,10 @@ async def pass_turns(turns):
 @pytest.mark.parametrize("turns", range(6))
 def test_the_wait_for_a_listing_can_be_cancelled_just_as_a_save_is_seen(turns):
     async def main():
-        store = SimpleNamespace(folder=SimpleNamespace(serial=0), _news=asyncio.Event())
-        listening = asyncio.create_task(NodeCheckpoints._wait_for_change(store, after=0))
+        service = SimpleNamespace(folder=SimpleNamespace(serial=0), _changed=asyncio.Event())
+        listening = asyncio.create_task(NodeCheckpoints._wait_for_change(service, after=0))
         await pass_turns(3)
-        store._news.set()
+        service._changed.set()
         await pass_turns(turns)
         listening.cancel()
         await pass_turns(10)

@@ -28,7 +28,7 @@ class File:
     text: str = ""
     written: int = 0
     closed_at: float | None = -1.0
-    doubt: str = ""  # what a death near its closing makes of it
+    condition_after_kill: str = ""  # what a death near its closing makes of it
 
     @property
     def fingerprint(self):
@@ -45,16 +45,18 @@ class Node:
         self.files, self.writes, self.backups, self.uploaded = {}, {}, {}, {}
         self.folders = set()
         self._host, self._nodes, self._bucket, self._sync, self._chance = host, nodes, bucket, sync, chance
-        self._serial, self._told, self._changed = 0, None, asyncio.Event()
+        self._serial, self._reported, self._changed = 0, None, asyncio.Event()
         self._uploading, self.tasks = set(), []
-        self._downloaded = messages.Downloaded()
+        self._downloaded = messages.StoreDownload()
         if sync == "sagemaker":
-            self.files = {name: replace(file, written=0, closed_at=-1.0, doubt="") for name, file in bucket.items()}
+            self.files = {
+                name: replace(file, written=0, closed_at=-1.0, condition_after_kill="") for name, file in bucket.items()
+            }
             self.uploaded = dict.fromkeys(self.files, 0.0)
         elif numbers := [key for key in bucket if isinstance(key, int)]:
             manifest = Manifest.from_dict(bucket[max(numbers)])
             self.files = {name: bucket[file.key] for name, file in manifest.files.items() if not file.link}
-            self._downloaded = messages.Downloaded(manifest, last_number=manifest.number)
+            self._downloaded = messages.StoreDownload(manifest, last_number=manifest.number)
         self.folders = {os.path.dirname(name) for name in self.files if not name.startswith(".")} - {""}
 
     def put(self, name, file):
@@ -82,9 +84,11 @@ class Node:
     def kill(self):
         for name, file in list(self.files.items()):
             if file.closed_at is None:
-                self.close(name, doubt=self._chance.choice(["torn", "unsure"]))  # a quick save is never seen open
+                self.close(
+                    name, condition_after_kill=self._chance.choice(["partial", "unsure"])
+                )  # a quick save is never seen open
             elif file.closed_at > now() - NOTICED_WITHIN:
-                self.files[name] = replace(file, doubt="unsure")
+                self.files[name] = replace(file, condition_after_kill="unsure")
 
     def step_in(self, name):
         folder, _, rest = name.partition("/")
@@ -104,7 +108,7 @@ class Node:
             messages.GetUploadTimes: self._upload_times,
             messages.UploadAgain: self._upload_again,
             messages.WaitForSync: self._wait_for_sync,
-            messages.Upload: self._upload,
+            messages.UploadFiles: self._upload,
             messages.PublishManifest: self._publish,
             messages.DownloadEarlier: self._download_earlier,
         }
@@ -131,19 +135,19 @@ class Node:
     def _note_change(self):
         self._changed.set()
 
-    def _copy(self, name, file):
-        is_whole = file.size == file.full_size
+    def _info(self, name, file):
+        is_complete = file.size == file.full_size
         if file.closed_at is None:
             condition = "open"
         elif file.link or (name.endswith(".pt") and file.size):
-            condition = "closed" if is_whole else "torn"
+            condition = "closed" if is_complete else "partial"
         else:
             is_fresh = not file.written or now() < file.closed_at + NOTICED_WITHIN
-            condition = file.doubt or ("unsure" if is_fresh else "closed")
+            condition = file.condition_after_kill or ("unsure" if is_fresh else "closed")
         return FileInfo(file.size, file.fingerprint, file.written, condition, self.writes.get(name, 0), file.link)
 
-    def _copies(self):
-        return {n: self._copy(n, file) for n, file in self.files.items() if n[0] != "." and not n.endswith(".tmp")}
+    def _infos(self):
+        return {n: self._info(n, file) for n, file in self.files.items() if n[0] != "." and not n.endswith(".tmp")}
 
     def _backup_of(self, saved):
         found = self.backups.get(saved.backup_key) or self.files.get(saved.backup_key)
@@ -151,16 +155,16 @@ class Node:
 
     def _find(self, name, saved):
         here = self.files.get(name)
-        return here if here and self._copy(name, here).holds(saved) else self._backup_of(saved)
+        return here if here and self._info(name, here).matches(saved) else self._backup_of(saved)
 
     async def _wait_for_change(self, after):
-        while (copies := self._copies()) == self._told and self._serial <= after:
+        while (infos := self._infos()) == self._reported and self._serial <= after:
             self._changed.clear()
             await self._changed.wait()
             await asyncio.sleep(0.03)
-        self._serial, self._told = self._serial + 1, copies
-        listing = Listing(copies, sorted(self.folders))
-        return messages.FolderSnapshot(listing, self._serial, len(copies))
+        self._serial, self._reported = self._serial + 1, infos
+        listing = Listing(infos, sorted(self.folders))
+        return messages.FolderSnapshot(listing, self._serial, len(infos))
 
     async def _final_snapshot(self):
         snapshot = await self._wait_for_change(-1)
@@ -172,10 +176,10 @@ class Node:
         await self._prune(prune)
         for name, saved in lacking.items():
             found = File(link=saved.link) if saved.link else self._nodes[saved.host]._find(name, saved)
-            self.put(name, replace(found, written=saved.written, closed_at=-1.0, doubt=""))
+            self.put(name, replace(found, written=saved.written, closed_at=-1.0, condition_after_kill=""))
         for name in set(quarantine) - lacking.keys():
             self.delete(name)
-        self.folders = {os.path.dirname(name) for name in self._copies()} - {""}
+        self.folders = {os.path.dirname(name) for name in self._infos()} - {""}
         self.writes = {name: count for name, count in self.writes.items() if name in self.files}
         return await self._wait_for_change(-1)
 

@@ -48,9 +48,9 @@ def interrupt(seed, folder):
 
     log = [f"{line.node} {line.text}" for run in runs for line in run.logs()]
     results = [json.loads(line.partition("RESULT ")[2]) for line in log if "RESULT " in line]
-    starts = [[each["first"] for each in results if each["rank"] == rank] for rank in range(style.world)]
+    starts = [[result["first"] for result in results if result["rank"] == rank] for rank in range(style.world)]
     misses = [f"it {state}"] * (state != "completed") + ["a load failed"] * any("in load" in line for line in log)
-    if len(starts[0]) != 3 or any(its != starts[0] for its in starts):
+    if len(starts[0]) != 3 or any(rank_starts != starts[0] for rank_starts in starts):
         misses.append(f"the ranks started at {starts}")
     for kind, step, start in zip(kinds, steps, starts[0][1:], strict=False):
         # A save that lacks its usual note takes a second one to be committed, and an upload may be on its way.

@@ -16,7 +16,7 @@ from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.config.topology import Topology
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader.checkpoints.manager import CheckpointManager
-from orchestrator.node.leader.checkpoints.resume_policy import Resuming
+from orchestrator.node.leader.checkpoints.resume_policy import ResumePolicy
 from tests.node.scripts.styles import Style, Unloadable
 from tests.support.disks import File, Node, now
 from tests.support.simulation import VirtualLoop
@@ -138,7 +138,7 @@ class Job:
             for node in self._nodes.values():
                 node.kill()
             if fault == "stop":
-                await self._checkpoints.put_in_order()
+                await self._checkpoints.roll_back_partial_saves()
                 await self._checkpoints.finish(completed=False, stopped_at=now())
             promised = self._steps["uploaded" if fault == "spot" else "checkpoint"]
             try:
@@ -152,7 +152,7 @@ class Job:
 
     async def _start_containers(self):
         if self._nodes:
-            await self._checkpoints._watching.stop(uploads_too=True)
+            await self._checkpoints._watcher.stop(uploads_too=True)
         for task in (task for node in self._nodes.values() for task in node.tasks):
             task.cancel()
         self._nodes = nodes = {}
@@ -178,19 +178,22 @@ class Job:
         coordinator = SimpleNamespace(
             cluster=cluster, attempt=AttemptConfig(), gather=gather, gather_best_effort=gather
         )
-        console = SimpleNamespace(info=self.lines.append, warn=self.warnings.append, event=self._hear)
+        console = SimpleNamespace(info=self.lines.append, warn=self.warnings.append, event=self._on_event)
         self._checkpoints = CheckpointManager(
             config, nodes["algo-1"].open(), coordinator, call, console, SimpleNamespace(now=now)
         )
-        self._resuming = Resuming(self._checkpoints, self.style.pattern, console)
+        self._resume_policy = ResumePolicy(self._checkpoints, self.style.pattern, console)
         self._manifests = {}
-        note = self._checkpoints._announcing.note
-        self._checkpoints._announcing.note = lambda kind, m: (self._manifests.setdefault(m.number, m), note(kind, m))
-        await self._resuming.choose_first()
+        announce = self._checkpoints._announcer.announce
+        self._checkpoints._announcer.announce = lambda kind, m: (
+            self._manifests.setdefault(m.number, m),
+            announce(kind, m),
+        )
+        await self._resume_policy.choose_first()
         return await self._resume()
 
     async def _restart(self):
-        await self._resuming.choose_next()
+        await self._resume_policy.choose_next()
         return await self._resume()
 
     async def _resume(self):
@@ -199,23 +202,23 @@ class Job:
             return await self._load()
         except Unloadable as error:
             self.failed_loads += 1
-            await self._resuming.choose_next()
+            await self._resume_policy.choose_next()
             self._checkpoints.died_after_reading = 0
-            if None not in error.args[0].values() or not await self._resuming.go_back(Verdict("", ""), []):
+            if None not in error.args[0].values() or not await self._resume_policy.fall_back(Verdict("", ""), []):
                 raise
             return await self._load()
 
     async def _load(self):
-        await self._resuming.restore()
+        await self._resume_policy.restore()
         steps = {}
         for host, node in self._nodes.items():
             entries = {name.partition("/")[0] for name in (*node.files, *node.folders) if not name.endswith(".tmp")}
-            steps[host] = self.style.load(entries, node.step_in, self._resuming.choice.manifest.name)
+            steps[host] = self.style.load(entries, node.step_in, self._resume_policy.choice.manifest.name)
         if len(set(steps.values())) > 1:
             raise Unloadable(steps)
         return steps["algo-1"]
 
-    def _hear(self, kind, **data):
+    def _on_event(self, kind, **data):
         """What an event promises is the step that a script would load from that commit."""
         self.lines.append((round(now(), 2), kind, data))
         if kind in self._steps and data["commit"]:

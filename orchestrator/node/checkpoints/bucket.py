@@ -52,7 +52,7 @@ class FolderBucket:
         return [path.relative_to(self._root).as_posix() for path in paths]
 
     def put(self, source: Path, key: str) -> None:
-        _whole(self._root / key, lambda partial: shutil.copyfile(source, partial))
+        _write_atomically(self._root / key, lambda partial: shutil.copyfile(source, partial))
 
     def get(self, key: str, target: Path) -> None:
         shutil.copyfile(self._root / key, target)
@@ -73,7 +73,7 @@ class S3Bucket:
 
     def keys(self, prefix: str) -> list[str]:
         pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._name, Prefix=self._prefix + prefix)
-        keys = (each["Key"].removeprefix(self._prefix) for page in pages for each in page.get("Contents", ()))
+        keys = (entry["Key"].removeprefix(self._prefix) for page in pages for entry in page.get("Contents", ()))
         return [key for key in keys if key and not key.endswith("/")]
 
     def put(self, source: Path, key: str) -> None:
@@ -94,20 +94,20 @@ def upload(bucket: Bucket, files: list[dict[str, Any]]) -> dict[str, list[int]]:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 path = Path(shutil.copy(path, f"{folder}/log")) if file["is_log"] else path
-                stamp = stat_of(path)
+                stat = stat_of(path)
                 facts = [path.stat().st_size, fingerprint(path), checksum(path)]
                 if file["is_log"] or facts[:2] == file["version"]:
                     bucket.put(path, file["key"])
-                    return (file["key"], facts) if stat_of(path) == stamp else None
+                    return (file["key"], facts) if stat_of(path) == stat else None
             except FileNotFoundError:
                 if path.exists():
                     raise
             except Exception:  # boto3 has many ways to say that a file has shrunk
-                if stat_of(path) == stamp:
+                if stat_of(path) == stat:
                     raise
         return None
 
-    return dict(filter(None, _each(send, files)))
+    return dict(filter(None, _map_in_threads(send, files)))
 
 
 def publish(bucket: Bucket, folder: str, manifest: dict[str, Any] | None, keep: int) -> None:
@@ -120,35 +120,35 @@ def publish(bucket: Bucket, folder: str, manifest: dict[str, Any] | None, keep: 
     is_trained = CheckpointState.load(Path(folder)).trained
     results = set(FolderBucket(Path(folder)).keys(RESULTS_FOLDER) if is_trained else ())
     stored = set(bucket.keys(RESULTS_FOLDER))
-    _each(lambda key: bucket.put(Path(folder, key), key), results - stored)
+    _map_in_threads(lambda key: bucket.put(Path(folder, key), key), results - stored)
     if Path(folder, STATE_KEY).exists():
         bucket.put(Path(folder, STATE_KEY), STATE_KEY)
-    _each(bucket.delete, stored - results)
+    _map_in_threads(bucket.delete, stored - results)
     if manifest:
         kept: dict[int, Manifest] = {}
         for key in manifest_keys(bucket.keys(MANIFEST_FOLDER)):
             found = _read_manifest(bucket, key) if len(kept) < keep else None
             if not found or kept.setdefault(found.save, found) is not found:
                 bucket.delete(key)
-        needed = {file.key for each in kept.values() for file in each.files.values()}
-        _each(bucket.delete, set(bucket.keys(UPLOAD_FOLDER)) - needed)
+        needed = {file.key for kept_manifest in kept.values() for file in kept_manifest.files.values()}
+        _map_in_threads(bucket.delete, set(bucket.keys(UPLOAD_FOLDER)) - needed)
 
 
-def download(bucket: Bucket, folder: str, is_leader: bool, not_save: int = 0) -> dict[str, Any]:
+def download(bucket: Bucket, folder: str, is_leader: bool, before_save: int = 0) -> dict[str, Any]:
     """Fetches the newest checkpoint that is sound. A store without manifests has its files under their own names."""
     keys = [key for key in bucket.keys("") if not key.endswith(MARKER_SUFFIXES) and ".." not in key.split("/")]
     manifests = manifest_keys(keys)
     plain = [key for key in keys if not key.startswith((UPLOAD_FOLDER, "/"))]
     if manifests:
         plain = [key for key in keys if is_leader and key.startswith((STATE_KEY, RESULTS_FOLDER))]
-    _each(lambda key: _whole(Path(folder, key), lambda partial: bucket.get(key, partial)), plain)
+    _map_in_threads(lambda key: _write_atomically(Path(folder, key), lambda partial: bucket.get(key, partial)), plain)
     if is_leader:  # so that a role which may not write is found out now
         bucket.put(Path(os.devnull), f"{UPLOAD_FOLDER}/test")
         bucket.delete(f"{UPLOAD_FOLDER}/test")
     damaged: list[str] = []
     for key in manifests:
         manifest = _read_manifest(bucket, key)
-        if manifest and not_save and manifest.save >= not_save:
+        if manifest and before_save and manifest.save >= before_save:
             continue
         if manifest and _fetch(bucket, manifest, Path(folder), set(keys)):
             return {"manifest": manifest.to_dict(), "damaged": damaged, "last": int(Path(manifests[0]).stem)}
@@ -168,16 +168,16 @@ def main() -> None:
 def _fetch(bucket: Bucket, manifest: Manifest, folder: Path, stored: set[str]) -> bool:
     def fetch(name: str) -> bool:
         file = manifest.files[name]
-        _whole(folder / name, lambda partial: bucket.get(file.key, partial))
+        _write_atomically(folder / name, lambda partial: bucket.get(file.key, partial))
         os.utime(folder / name, ns=(file.written, file.written)) if file.written else None
         return checksum(folder / name) == file.checksum
 
     names = [name for name, file in manifest.files.items() if not file.link]
     if any(manifest.files[name].key not in stored for name in names):
         return False
-    if not (is_sound := all(_each(fetch, names))):
-        _each(FolderBucket(folder).delete, names)
-    return is_sound
+    if not (is_intact := all(_map_in_threads(fetch, names))):
+        _map_in_threads(FolderBucket(folder).delete, names)
+    return is_intact
 
 
 def _read_manifest(bucket: Bucket, key: str) -> Manifest | None:
@@ -189,7 +189,7 @@ def _read_manifest(bucket: Bucket, key: str) -> Manifest | None:
             return None
 
 
-def _whole(target: Path, write: Callable[[Path], object]) -> None:
+def _write_atomically(target: Path, write: Callable[[Path], object]) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = renamed(target, IGNORED_SUFFIX)
     try:
@@ -199,6 +199,6 @@ def _whole(target: Path, write: Callable[[Path], object]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _each(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+def _map_in_threads(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         return list(pool.map(work, items))

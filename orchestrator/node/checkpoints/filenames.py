@@ -13,7 +13,7 @@ _LOG_AS_TEXT = re.compile(r"(?:^|[/_.-])(?:logs?|stdout|stderr)(?![a-z])")
 _STEP = re.compile(r"(?:(?:step|epoch|iter(?:ation)?)[-_=.]?|(?:checkpoint|ckpt)[-_=.]?(?=\d+/))(\d+)", re.IGNORECASE)
 _PART = re.compile(r"(?:rank|shard|node|part|fold|seed)[-_=.]?\d+", re.IGNORECASE)  # numbers that are no steps
 _NUMBER = re.compile("[0-9]+")
-_REMEMBERED = 1 << 18
+_CACHE_SIZE = 1 << 18
 
 
 class Step(NamedTuple):
@@ -25,40 +25,40 @@ class Step(NamedTuple):
     series: str  # without any number: `fold#/step-#`
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(_CACHE_SIZE)
 def is_log(name: str) -> bool:
     """A log is useful however it ends, and is no sign of progress."""
     is_text_log = name.endswith(".txt") and bool(_LOG_AS_TEXT.search(name))
     return is_text_log or name.endswith(_LOG_SUFFIXES) or "tfevents" in name.rpartition("/")[2]
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(_CACHE_SIZE)
 def is_sidecar(name: str) -> bool:
     """Such a file may be written long before or after the checkpoint beside it."""
-    return is_note(name) or name.endswith((".json", ".txt"))
+    return is_informational(name) or name.endswith((".json", ".txt"))
 
 
-def is_note(name: str) -> bool:
+def is_informational(name: str) -> bool:
     """Unlike JSON or text, such a file is never all that a script resumes from."""
     return is_log(name) or name.endswith((".yaml", ".yml", ".png", ".jpg", ".md"))
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(_CACHE_SIZE)
 def series_of(name: str) -> str:
     """What counterparts such as step-10/shard0.pt and step-20/shard1.pt have in common."""
     return _NUMBER.sub("#", name)
 
 
-@lru_cache(_REMEMBERED)
-def candidate(name: str, pattern: str | None) -> str | None:
+@lru_cache(_CACHE_SIZE)
+def resume_match(name: str, pattern: str | None) -> str | None:
     """The file or folder that `resume.from` matches, if this file is or lies in one."""
     return candidate_of(name, pattern) if pattern else None
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(_CACHE_SIZE)
 def step_of(name: str, pattern: str | None) -> Step | None:
     """A match of `resume.from` that has a number, or else a name such as `epoch=3.ckpt` or `checkpoint-500/`."""
-    if path := candidate(name, pattern):
+    if path := resume_match(name, pattern):
         folder, _, last = path.rpartition("/")
         numbers = _STEP.findall(f"{path}/") or _NUMBER.findall(_PART.sub("", last))
         lineage = _STEP.sub("#", f"{folder}/") + series_of(last)
@@ -67,23 +67,23 @@ def step_of(name: str, pattern: str | None) -> Step | None:
         return None
     # A folder such as `sft_epoch3/` may only be the experiment's, with the steps inside it.
     innermost = name.rfind("/", 0, matches[-1].start())
-    found = next(each for each in matches if each.start() > innermost or _is_a_whole_folder(each))
+    found = next(match for match in matches if match.start() > innermost or _is_entire_folder_name(match))
     path = name[: found.end()] + name[found.end() :].partition("/")[0]
     head, tail = name[: found.start()], name[found.start() : len(path) + 1]
     lineage = head + re.sub(r"\d+\.\d+", "#", _STEP.sub("#", tail)).rstrip("/")  # decimals are metrics
     return Step(path, lineage, tuple(map(int, _STEP.findall(tail))), series_of(path))
 
 
-def _is_a_whole_folder(found: re.Match[str]) -> bool:
+def _is_entire_folder_name(found: re.Match[str]) -> bool:
     return f"/{found.string}"[found.start()] == "/" and found.string[found.end() : found.end() + 1] == "/"
 
 
 def is_checkpoint_log(name: str, pattern: str | None) -> bool:
     """A log, unless `resume.from` names this very file."""
-    return is_log(name) and candidate(name, pattern) != name
+    return is_log(name) and resume_match(name, pattern) != name
 
 
-def lies_in(name: str, paths: Iterable[str]) -> bool:
+def is_within(name: str, paths: Iterable[str]) -> bool:
     """Whether it is one of these, or below one."""
     known = paths if isinstance(paths, set | frozenset | dict) else set(paths)
     while name and name not in known:

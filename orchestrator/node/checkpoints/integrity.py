@@ -40,8 +40,8 @@ def scan(folder: Path) -> tuple[dict[str, FileStat], list[str]]:
                 continue
             if entry.is_dir(follow_symlinks=False):
                 folders.append(name)
-            elif (entry.is_symlink() or entry.is_file()) and (stamp := stat_of(entry.path)):
-                files[name] = stamp
+            elif (entry.is_symlink() or entry.is_file()) and (stat := stat_of(entry.path)):
+                files[name] = stat
     return files, folders[1:]
 
 
@@ -76,7 +76,7 @@ def is_complete(path: Path) -> bool | None:
     return None
 
 
-def mentioned(path: Path, names: re.Pattern[bytes]) -> set[str]:
+def find_mentions(path: Path, names: re.Pattern[bytes]) -> set[str]:
     """The names that its first megabytes have, where trainers record which checkpoint is the best."""
     with open(path, "rb") as file:
         return set(map(os.fsdecode, names.findall(file.read(4 << 20))))

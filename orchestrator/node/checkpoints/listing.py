@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from orchestrator.contract.checkpoints import SavedFile
-from orchestrator.node.checkpoints.filenames import candidate, is_checkpoint_log
+from orchestrator.node.checkpoints.filenames import is_checkpoint_log, resume_match
 
 # `closed` is certain: its format shows that it is whole, or its writer lived on after closing it. `unsure` was closed
 # a moment ago or as a rank died, or came from S3. `torn` is provably cut short, or was open at the kill.
-Condition = Literal["open", "unsure", "closed", "torn"]
+Condition = Literal["open", "unsure", "closed", "partial"]
 
 
 class FileInfo(NamedTuple):
@@ -27,13 +27,13 @@ class FileInfo(NamedTuple):
     def version(self) -> tuple[int, int, int, str]:
         return self.size, self.fingerprint, self.written, self.link
 
-    def holds(self, file: SavedFile) -> bool:
+    def matches(self, file: SavedFile) -> bool:
         return self.version == (file.size, file.fingerprint, file.written, file.link) and self.condition != "open"
 
     def is_log(self, name: str, pattern: str | None) -> bool:
         """By its name, or because it is text that the script has kept open."""
-        is_kept_open = name.endswith(".txt") and bool(self.size) and self.condition in ("open", "torn")
-        return is_checkpoint_log(name, pattern) or (is_kept_open and candidate(name, pattern) != name)
+        is_kept_open = name.endswith(".txt") and bool(self.size) and self.condition in ("open", "partial")
+        return is_checkpoint_log(name, pattern) or (is_kept_open and resume_match(name, pattern) != name)
 
     def saved_on(self, host: str) -> SavedFile:
         return SavedFile(self.size, self.fingerprint, self.written, self.link, host)
@@ -44,15 +44,15 @@ class Listing:
     files: dict[str, FileInfo] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
     backups: list[str] = field(default_factory=list)  # by `SavedFile.backup_key`
-    is_whole: bool = True  # false if the files were too many to list
+    is_complete: bool = True  # false if the files were too many to list
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Listing":
-        files = {name: FileInfo._make([*copy[:-1], tuple(copy[-1])]) for name, copy in values["files"].items()}
-        return cls(files, values["folders"], values["backups"], values["is_whole"])
+        files = {name: FileInfo._make([*info[:-1], tuple(info[-1])]) for name, info in values["files"].items()}
+        return cls(files, values["folders"], values["backups"], values["is_complete"])
 
 
 Listings = Mapping[str, Listing]  # by host, the leader first
@@ -62,11 +62,11 @@ def merge(listings: Listings) -> dict[str, tuple[str, FileInfo]]:
     """The folder as a shared disk would have it: the last writer's copy of each name, unless only others' are whole."""
     best: dict[str, tuple[str, FileInfo]] = {}
     for host, listing in listings.items():
-        for name, copy in listing.files.items():
-            if name not in best or _rank(copy) > _rank(best[name][1]):
-                best[name] = host, copy
+        for name, info in listing.files.items():
+            if name not in best or _rank(info) > _rank(best[name][1]):
+                best[name] = host, info
     return best
 
 
-def _rank(copy: FileInfo) -> tuple[bool, int]:
-    return copy.condition not in ("open", "torn"), copy.written
+def _rank(info: FileInfo) -> tuple[bool, int]:
+    return info.condition not in ("open", "partial"), info.written

@@ -10,14 +10,14 @@ from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.integrity import stat_of
 
 _SETTLED_AFTER = 0.3  # the upload of an older version may end after the file has changed
-_TIMEOUT, _LONGEST = 30.0, 3600.0  # without a sign of the sync, and in all
+_IDLE_TIMEOUT, _TOTAL_TIMEOUT = 30.0, 3600.0  # without a sign of the sync, and in all
 
 
-class Markers:
-    def __init__(self, folder: CheckpointFolder, is_announced: bool) -> None:
-        self.is_synced = is_announced  # a marker shows it too
+class SyncMarkers:
+    def __init__(self, folder: CheckpointFolder, is_configured: bool) -> None:
+        self.is_synced = is_configured  # a marker shows it too
         self._folder = folder
-        self._inherited = {name: stat_of(folder.path / name) for name in self._own_files()}
+        self._inherited = {name: stat_of(folder.path / name) for name in self._agent_files()}
         self._given_up = False
 
     def uploaded_at(self, names: Iterable[str]) -> dict[str, float]:
@@ -25,14 +25,14 @@ class Markers:
         times = {}
         for name in names:
             path = self._folder.path / name
-            stamp, marker = stat_of(path), stat_of(f"{path}{UPLOADED_SUFFIX}")
+            stat, marker = stat_of(path), stat_of(f"{path}{UPLOADED_SUFFIX}")
             is_uploading = os.path.lexists(f"{path}{UPLOADING_SUFFIX}")
             self.is_synced |= bool(marker) or is_uploading
-            if not stamp:
+            if not stat:
                 continue
             changed_at = self._folder.changed_at(name)
             if name.startswith(f"{STATE_FOLDER}/"):
-                changed_at = 0 if self._inherited.get(name) == stamp else stamp.modified / 1e9
+                changed_at = 0 if self._inherited.get(name) == stat else stat.modified / 1e9
             if not changed_at:
                 times[name] = 0.0
             elif marker and not is_uploading and changed_at <= marker.modified / 1e9 <= time.time() - _SETTLED_AFTER:
@@ -41,23 +41,27 @@ class Markers:
 
     async def flush(self, is_too_late: Callable[[], bool]) -> list[str]:
         """SageMaker promises no upload once the container has ended. Returns the files that were waited for in vain."""
-        await asyncio.to_thread(self._folder.look)
+        await asyncio.to_thread(self._folder.poll)
         files = self._folder.files.items()
-        left = {name for name, copy in files if not copy.link and copy.condition != "open"} | set(self._own_files())
-        began = moved_at = time.monotonic()
-        while left:
-            done = await asyncio.to_thread(self.uploaded_at, left)
-            left = {name for name in left - done.keys() if os.path.lexists(self._folder.path / name)}
-            if done or any(os.path.lexists(f"{self._folder.path / name}{UPLOADING_SUFFIX}") for name in left):
-                moved_at = time.monotonic()
+        pending = {name for name, info in files if not info.link and info.condition != "open"} | set(
+            self._agent_files()
+        )
+        began = progressed_at = time.monotonic()
+        while pending:
+            done = await asyncio.to_thread(self.uploaded_at, pending)
+            pending = {name for name in pending - done.keys() if os.path.lexists(self._folder.path / name)}
+            if done or any(os.path.lexists(f"{self._folder.path / name}{UPLOADING_SUFFIX}") for name in pending):
+                progressed_at = time.monotonic()
             now = time.monotonic()
-            self._given_up |= bool(left) and (now - moved_at > _TIMEOUT or now - began > _LONGEST or is_too_late())
+            self._given_up |= bool(pending) and (
+                now - progressed_at > _IDLE_TIMEOUT or now - began > _TOTAL_TIMEOUT or is_too_late()
+            )
             if not self.is_synced or self._given_up:
                 break
-            await asyncio.sleep(0.05 if left else 0)
-        return sorted(left) if self.is_synced else []
+            await asyncio.sleep(0.05 if pending else 0)
+        return sorted(pending) if self.is_synced else []
 
-    def _own_files(self) -> list[str]:
+    def _agent_files(self) -> list[str]:
         paths = (
             path for path in (self._folder.path / STATE_FOLDER).rglob("*") if path.is_file() and not path.is_symlink()
         )

@@ -9,7 +9,7 @@ from orchestrator.node.link.calls import Call
 
 
 @dataclass(frozen=True)
-class Downloaded:
+class StoreDownload:
     """What a node found in the store, under `sync: agent`."""
 
     manifest: Manifest | None = None  # of the newest complete checkpoint, which it downloaded
@@ -23,7 +23,7 @@ class Inherited:
 
     state: CheckpointState = field(default_factory=CheckpointState)
     first_attempt: int = 0
-    downloaded: Downloaded = field(default_factory=Downloaded)
+    downloaded: StoreDownload = field(default_factory=StoreDownload)
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class WaitForSync(Call[bool]):
 
 
 @dataclass(frozen=True)
-class Upload(Call[dict[str, UploadedFile]]):
+class UploadFiles(Call[dict[str, UploadedFile]]):
     """Upload these files of manifest `number` to the store. Returns those that did not change meanwhile."""
 
     number: int

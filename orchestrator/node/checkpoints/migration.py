@@ -9,32 +9,32 @@ from orchestrator.contract.layout import STATE_FOLDER
 from orchestrator.contract.resume import candidate_of
 from orchestrator.node.checkpoints.filenames import is_sidecar
 from orchestrator.node.checkpoints.integrity import is_complete
-from orchestrator.node.checkpoints.state import copy_whole
+from orchestrator.node.checkpoints.state import copy_atomically
 
-_WHOLE = f"{STATE_FOLDER}/whole"
+_VERSION_1_BACKUPS = f"{STATE_FOLDER}/whole"
 
 
-def put_back_whole_copies(folder: Path, pattern: str | None) -> list[str]:
+def restore_version_1_backups(folder: Path, pattern: str | None) -> list[str]:
     """Rolls back each checkpoint that has a file which is cut short, and returns the files that it replaced."""
-    copies = (folder / _WHOLE).rglob(f"*{KEPT_SUFFIX}")
-    kept = {str(path.relative_to(folder / _WHOLE)).removesuffix(KEPT_SUFFIX): path for path in copies}
+    copies = (folder / _VERSION_1_BACKUPS).rglob(f"*{KEPT_SUFFIX}")
+    kept = {str(path.relative_to(folder / _VERSION_1_BACKUPS)).removesuffix(KEPT_SUFFIX): path for path in copies}
     kept = {name: path for name, path in kept.items() if (folder / name).is_file()}
 
     def checkpoint(name: str) -> str:
         return (candidate_of(name, pattern) or name) if pattern else os.path.dirname(name)
 
-    torn = [name for name in kept if _is_shorter(folder / name, kept[name])]
-    checkpoints = {checkpoint(name) for name in torn if not is_sidecar(name)}
-    names = [name for name in kept if name in torn or checkpoint(name) in checkpoints]
+    truncated = [name for name in kept if _is_truncated(folder / name, kept[name])]
+    checkpoints = {checkpoint(name) for name in truncated if not is_sidecar(name)}
+    names = [name for name in kept if name in truncated or checkpoint(name) in checkpoints]
     for name in names:
-        copy_whole(kept[name], folder / name)
+        copy_atomically(kept[name], folder / name)
     return names
 
 
-def remove_whole_copies(folder: Path) -> None:
-    shutil.rmtree(folder / _WHOLE, ignore_errors=True)
+def remove_version_1_backups(folder: Path) -> None:
+    shutil.rmtree(folder / _VERSION_1_BACKUPS, ignore_errors=True)
 
 
-def _is_shorter(path: Path, kept: Path) -> bool:
-    whole, size, before = is_complete(path), path.stat().st_size, kept.stat().st_size
-    return whole is False or (whole is None and size < 0.9 * before and (not size or before >= 4096))
+def _is_truncated(path: Path, kept: Path) -> bool:
+    complete, size, before = is_complete(path), path.stat().st_size, kept.stat().st_size
+    return complete is False or (complete is None and size < 0.9 * before and (not size or before >= 4096))

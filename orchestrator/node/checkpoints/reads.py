@@ -7,7 +7,7 @@ from orchestrator.contract.layout import UPLOADING_SUFFIX
 from orchestrator.node.checkpoints import inotify
 
 
-class Reads:
+class ReadTracker:
     """inotify does not say who opens a file, so the opens that are known to be others' are taken off."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
@@ -19,7 +19,7 @@ class Reads:
         if name in self._unchanged:
             self._opens[name] -= 1
 
-    def hear(self, name: str, kind: int, now: float) -> None:
+    def on_event(self, name: str, kind: int, now: float) -> None:
         if kind & inotify.CREATE and name.endswith(UPLOADING_SUFFIX):
             self.expect_open(name.removesuffix(UPLOADING_SUFFIX))
         elif name in self._unchanged and kind & (inotify.OPEN | inotify.CLOSE_NOWRITE):

@@ -19,7 +19,7 @@ from orchestrator.node.checkpoints.backups import Backups
 from orchestrator.node.checkpoints.filenames import is_log, step_of
 from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.integrity import stat_of
-from orchestrator.node.checkpoints.state import copy_whole
+from orchestrator.node.checkpoints.state import copy_atomically
 from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
@@ -28,7 +28,7 @@ from orchestrator.node.log.console import Console
 from orchestrator.node.system.hardware import free_bytes
 
 
-class Restoring:
+class FolderRestorer:
     def __init__(
         self,
         config: NodeConfig,
@@ -46,22 +46,22 @@ class Restoring:
         self._console = console
         self._connector = connector
         self._attempt = AttemptConfig()  # of the restore that is under way
-        self._put_back_names: list[str] = []
+        self._restored_from_backup: list[str] = []
 
     async def restore(
-        self, lacking: Mapping[str, SavedFile], needed: Collection[int], set_aside: list[str], attempt: AttemptConfig
+        self, lacking: Mapping[str, SavedFile], needed: Collection[int], quarantine: list[str], attempt: AttemptConfig
     ) -> None:
         """Where the disk has no room for all that is lacking, the `needed` saves will do."""
         self._attempt = attempt
-        await asyncio.to_thread(self._set_aside, set_aside, lacking)
-        if self._plan.resume_from and self._shortage(lacking):
+        await asyncio.to_thread(self._quarantine, quarantine, lacking)
+        if self._plan.resume_from and self._describe_disk_shortage(lacking):
             lacking = {name: file for name, file in lacking.items() if file.save in needed}
-        self._put_back_names = []
-        here = await asyncio.to_thread(lambda: {name for name in lacking if self._put_back(name, lacking[name])})
-        if self._put_back_names:
-            self._console.info(f"back in place from the backup: {name_some(self._put_back_names)}")
+        self._restored_from_backup = []
+        here = await asyncio.to_thread(lambda: {name for name in lacking if self._restore_locally(name, lacking[name])})
+        if self._restored_from_backup:
+            self._console.info(f"back in place from the backup: {name_some(self._restored_from_backup)}")
         wanted = {name: file for name, file in lacking.items() if name not in here}
-        if shortage := self._shortage(wanted):
+        if shortage := self._describe_disk_shortage(wanted):
             raise failure("disk-full", self._host, shortage)
         for host in dict.fromkeys(file.host for file in wanted.values()):
             await self._fetch_from(host, [(name, file) for name, file in wanted.items() if file.host == host])
@@ -71,7 +71,7 @@ class Restoring:
 
         def find(request: Mapping[str, Any]) -> Path | None:
             file = SavedFile(*request["version"])
-            return None if self._folder.stamp_holding(request["name"], file) else self._backups.path_of(file)
+            return None if self._folder.stat_if_in_place(request["name"], file) else self._backups.path_of(file)
 
         transfer.serve_files(connection, self._path, find)
 
@@ -82,20 +82,20 @@ class Restoring:
                 _remove_markers(path)
                 path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
 
-    def _set_aside(self, names: Collection[str], lacking: Collection[str]) -> None:
+    def _quarantine(self, names: Collection[str], lacking: Collection[str]) -> None:
         """Out of the script's sight, with the numbered folders that then hold no checkpoint."""
         pattern, files = self._plan.resume_from, self._folder.files
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 # What came from S3 stays there. The rest was never whole, and is not worth an upload.
                 is_synced = self._is_leader and name in files and not files[name].written
-                target = self._aside(name, "" if is_synced else IGNORED_SUFFIX)
+                target = self._quarantine_path(name, "" if is_synced else IGNORED_SUFFIX)
                 # Moving a file that is about to be replaced would delete, in S3, the key that all nodes share.
                 if name not in lacking or not _link(self._path / name, target):
                     (self._path / name).replace(target)
                     _remove_markers(self._path / name)
                 if name in files:
-                    self._backups.note_set_aside(files[name].saved_on(self._host), target)
+                    self._backups.add_quarantined(files[name].saved_on(self._host), target)
         remaining = (name for name in (*(files.keys() - set(names)), *lacking) if not is_log(name))
         in_use = {step.path for name in remaining if (step := step_of(name, pattern))}
         emptied = {step.path for name in names if (step := step_of(name, pattern))}
@@ -106,15 +106,15 @@ class Restoring:
                 left = [path for path in left if not path.name.endswith(MARKER_SUFFIXES)]
                 if folder in emptied or not any(is_log(path.name) for path in left):
                     for path in left:
-                        path.replace(self._aside(str(path.relative_to(self._path)), IGNORED_SUFFIX))
+                        path.replace(self._quarantine_path(str(path.relative_to(self._path)), IGNORED_SUFFIX))
                     shutil.rmtree(self._path / folder, ignore_errors=True)
 
-    def _aside(self, name: str, suffix: str) -> Path:
+    def _quarantine_path(self, name: str, suffix: str) -> Path:
         path = transfer.renamed(self._path / STATE_FOLDER / f"torn-{self._attempt.number}" / name, f".torn{suffix}")
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    def _put_back(self, name: str, file: SavedFile) -> bool:
+    def _restore_locally(self, name: str, file: SavedFile) -> bool:
         """Whether there is no need to fetch it."""
         path, backup = self._path / name, self._backups.path_of(file) if file.save else None
         if not file.link and not backup:
@@ -123,15 +123,15 @@ class Restoring:
             parents=True, exist_ok=True
         )
         if path.is_dir() and not path.is_symlink():  # S3 keeps no links, but may have what they led to
-            path.replace(self._aside(name, ""))
+            path.replace(self._quarantine_path(name, ""))
         if backup:
             try:
-                copy_whole(backup, path)
+                copy_atomically(backup, path)
             except OSError:  # no room for two
                 path.unlink(missing_ok=True)
-                self._backups.drop_set_aside()
+                self._backups.drop_quarantined()
                 shutil.move(backup, path)
-            self._put_back_names.append(name)
+            self._restored_from_backup.append(name)
         else:
             partial = transfer.renamed(path, IGNORED_SUFFIX)
             partial.unlink(missing_ok=True)
@@ -140,10 +140,10 @@ class Restoring:
         self._folder.note_placed(name, file)
         return True
 
-    def _shortage(self, wanted: Mapping[str, SavedFile]) -> str:
-        here = {name: stamp.size if (stamp := stat_of(self._path / name)) else 0 for name in wanted}
-        growth = sum(max(file.size - here[name], 0) for name, file in wanted.items())
-        needed = growth + max((min(file.size, here[name]) for name, file in wanted.items()), default=0)
+    def _describe_disk_shortage(self, wanted: Mapping[str, SavedFile]) -> str:
+        present_sizes = {name: stat.size if (stat := stat_of(self._path / name)) else 0 for name in wanted}
+        growth = sum(max(file.size - present_sizes[name], 0) for name, file in wanted.items())
+        needed = growth + max((min(file.size, present_sizes[name]) for name, file in wanted.items()), default=0)
         self._backups.free(needed) if needed else None
         if (free := free_bytes(self._path)) is not None and free < needed:
             return f"the checkpoint needs {needed / 1e6:.0f} MB in {self._path}, and {free / 1e6:.0f} MB are free"

@@ -20,10 +20,10 @@ from orchestrator.node.checkpoints.backups import Backups
 from orchestrator.node.checkpoints.filenames import is_log
 from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.listing import Listing
-from orchestrator.node.checkpoints.markers import Markers
-from orchestrator.node.checkpoints.restorer import Restoring
+from orchestrator.node.checkpoints.markers import SyncMarkers
+from orchestrator.node.checkpoints.restorer import FolderRestorer
 from orchestrator.node.checkpoints.state import CheckpointState, drop_results, recover_results, stash_results
-from orchestrator.node.checkpoints.store_client import Uploads, move_to_the_large_volume
+from orchestrator.node.checkpoints.store_client import StoreClient, move_to_the_large_volume
 from orchestrator.node.config.attempt import AttemptConfig
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
@@ -40,7 +40,7 @@ _LONGEST_POLL = 20.0
 
 class NodeCheckpoints:
     def __init__(
-        self, config: NodeConfig, children: ProcessManager, console: Console, connector: wire.Connector
+        self, config: NodeConfig, processes: ProcessManager, console: Console, connector: wire.Connector
     ) -> None:
         self.is_too_late: Callable[[], bool] = lambda: False  # to wait for uploads
         self._config = config
@@ -51,14 +51,14 @@ class NodeCheckpoints:
             move_to_the_large_volume(self._path)
         self.folder = CheckpointFolder(self._path, plan.resume_from, plan.checkpoint_guard)
         self.state = CheckpointState.load(self._path)
-        self._backups = Backups(self.folder, config.scratch, plan.resume_from, self._warn_of_room)
-        self._restoring = Restoring(config, self.folder, self._backups, console, connector)
-        self._markers = Markers(self.folder, config.layout.checkpoint_config.exists())
-        self._uploads = Uploads(config, children)
-        self._downloaded = messages.Downloaded()
-        self._resting = threading.Event()
-        self._resting.set()
-        self._news = asyncio.Event()
+        self._backups = Backups(self.folder, config.scratch, plan.resume_from, self._warn_of_disk_space)
+        self._restorer = FolderRestorer(config, self.folder, self._backups, console, connector)
+        self._markers = SyncMarkers(self.folder, config.layout.checkpoint_config.exists())
+        self._store = StoreClient(config, processes)
+        self._downloaded = messages.StoreDownload()
+        self._stop_polling = threading.Event()
+        self._stop_polling.set()
+        self._changed = asyncio.Event()
         self._died_at = 0.0
         self._signalled_at = 0
         self._exited_well = False
@@ -73,7 +73,9 @@ class NodeCheckpoints:
         if self._plan.checkpoint_sync == "agent":
             await self._download()
         if self._plan.checkpoint_guard and not self.state.commits:
-            for name in await asyncio.to_thread(migration.put_back_whole_copies, self._path, self._plan.resume_from):
+            for name in await asyncio.to_thread(
+                migration.restore_version_1_backups, self._path, self._plan.resume_from
+            ):
                 await asyncio.to_thread(self.folder.note_download, None)
                 self._console.info(f"{name} was torn; its last whole copy is back in place")
         if not self._config.topology.is_leader:
@@ -82,8 +84,10 @@ class NodeCheckpoints:
 
     def watch(self) -> None:
         """Until `stop_watching`."""
-        self._died_at, self._signalled_at, self._resting = 0, 0, threading.Event()
-        threading.Thread(target=self._look_until, args=(self._resting, asyncio.get_running_loop()), daemon=True).start()
+        self._died_at, self._signalled_at, self._stop_polling = 0, 0, threading.Event()
+        threading.Thread(
+            target=self._poll_until, args=(self._stop_polling, asyncio.get_running_loop()), daemon=True
+        ).start()
 
     def note_ending(self, is_death: bool) -> None:
         self.folder.note_ending(is_death)
@@ -100,8 +104,8 @@ class NodeCheckpoints:
         self.folder.note_signal()
 
     def stop_watching(self, ranks: Sequence[RankState]) -> None:
-        if not self._resting.is_set():
-            self._resting.set()
+        if not self._stop_polling.is_set():
+            self._stop_polling.set()
             self.folder.note_ending(is_death=False)  # whatever was left running has been killed
             self._exited_well = all(state.exit_code in (0, STOPPED_EXIT_CODE) for state in ranks)
 
@@ -112,7 +116,7 @@ class NodeCheckpoints:
             backups = await asyncio.to_thread(self._backups.keys)
         finally:
             self._backups.interrupted = False
-        await asyncio.to_thread(self.folder.look)
+        await asyncio.to_thread(self.folder.poll)
         read_at = self.folder.reads.last_at
         return messages.FinalSnapshot(
             **vars(self._snapshot(backups)),
@@ -130,13 +134,13 @@ class NodeCheckpoints:
         attempt: AttemptConfig,
     ) -> messages.FolderSnapshot:
         """Carry out the order `RestoreCheckpoint`."""
-        await asyncio.to_thread(self._restoring.prune, prune)
-        await self._restoring.restore(lacking, needed_saves, quarantine, attempt)
+        await asyncio.to_thread(self._restorer.prune, prune)
+        await self._restorer.restore(lacking, needed_saves, quarantine, attempt)
         await asyncio.to_thread(self.folder.begin_attempt)
         return self._snapshot()
 
     async def serve(self, host: str, connection: socket.socket) -> None:
-        await asyncio.to_thread(self._restoring.serve, connection)
+        await asyncio.to_thread(self._restorer.serve, connection)
 
     async def answer(self, call: Call[Any]) -> object:
         """Answer a call from the leader, which may come at any time, with the result that its type names."""
@@ -148,7 +152,7 @@ class NodeCheckpoints:
             case messages.BackUpInSyncedFolder(files, retaining):
                 return await self._back_up_in_synced_folder(files, retaining)
             case messages.Prune(names):
-                await asyncio.to_thread(self._restoring.prune, names)
+                await asyncio.to_thread(self._restorer.prune, names)
             case messages.WriteState(state, forget_trained):
                 return await self._write_state(state, forget_trained)
             case messages.GetUploadTimes(names):
@@ -159,10 +163,10 @@ class NodeCheckpoints:
             case messages.WaitForSync():
                 await self._markers.flush(self.is_too_late)
                 return self._markers.is_synced
-            case messages.Upload(number, files):
-                return await self._uploads.upload(number, await asyncio.to_thread(self._with_paths, files))
+            case messages.UploadFiles(number, files):
+                return await self._store.upload(number, await asyncio.to_thread(self._with_paths, files))
             case messages.PublishManifest(manifest):
-                await self._uploads.publish(manifest)
+                await self._store.publish(manifest)
             case messages.DownloadEarlier(save):
                 return await self._download_earlier(save)
             case _:
@@ -172,8 +176,8 @@ class NodeCheckpoints:
     def save_results(self, command: str, files: list[str]) -> dict[str, Any] | None:
         """It blocks. Without room for the record, an interruption leads back to the last checkpoint instead."""
         is_risky = self._plan.checkpoint_sync == "sagemaker" and not self._plan.spot
-        most = 0 if self._plan.checkpoint_sync == "off" else LARGE_FOR_SAGEMAKER if is_risky else math.inf
-        self.state.trained = stash_results(self._config.layout, command, files, most)
+        max_bytes = 0 if self._plan.checkpoint_sync == "off" else LARGE_FOR_SAGEMAKER if is_risky else math.inf
+        self.state.trained = stash_results(self._config.layout, command, files, max_bytes)
         self.state.save(self._path)
         return self.state.trained
 
@@ -182,9 +186,11 @@ class NodeCheckpoints:
         return recover_results(self._config.layout, self.state.trained, command)
 
     async def close(self) -> None:
-        left = await self._markers.flush(self.is_too_late) if self._plan.checkpoint_sync == "sagemaker" else []
-        if left := [name for name in left if not is_log(name)]:
-            summary = f"{self._config.topology.host}: SageMaker has not confirmed the upload of {name_some(left)}"
+        unconfirmed = await self._markers.flush(self.is_too_late) if self._plan.checkpoint_sync == "sagemaker" else []
+        if unconfirmed := [name for name in unconfirmed if not is_log(name)]:
+            summary = (
+                f"{self._config.topology.host}: SageMaker has not confirmed the upload of {name_some(unconfirmed)}"
+            )
             advice = "`checkpoints: {sync: agent}` uploads the newest checkpoint first, and whole or not at all."
             self._console.warn(blame_nodes("checkpoint-sync", [self._config.topology.host], summary, advice=advice))
         await asyncio.to_thread(self._backups.remove_all)
@@ -192,16 +198,16 @@ class NodeCheckpoints:
     async def _wait_for_change(self, after: int) -> messages.FolderSnapshot | None:
         with contextlib.suppress(asyncio.TimeoutError):
             while self.folder.serial <= after:
-                self._news.clear()
-                await wait_for(self._news.wait(), _LONGEST_POLL)
+                self._changed.clear()
+                await wait_for(self._changed.wait(), _LONGEST_POLL)
             return self._snapshot()
         return None
 
     async def _back_up_in_synced_folder(self, files: dict[str, SavedFile], retaining: list[str]) -> bool:
-        held = await asyncio.to_thread(self._backups.hold_in_sync, files, retaining)
+        is_backed_up = await asyncio.to_thread(self._backups.keep_in_synced_folder, files, retaining)
         if not files:  # a commit has reached S3
-            await asyncio.to_thread(migration.remove_whole_copies, self._path)
-        return held
+            await asyncio.to_thread(migration.remove_version_1_backups, self._path)
+        return is_backed_up
 
     async def _write_state(self, state: CheckpointState, forget_trained: bool) -> bool:
         self.state = state
@@ -218,21 +224,21 @@ class NodeCheckpoints:
         for name, file in files.items():
             if file.save and (backup := self._backups.path_of(file)):
                 found[name] = file, backup
-            elif not file.save or self.folder.stamp_holding(name, file):
+            elif not file.save or self.folder.stat_if_in_place(name, file):
                 found[name] = file, self._path / name
                 self.folder.reads.expect_open(name)
         return found
 
     async def _download_earlier(self, save: int) -> Manifest | None:
         staging = self._backups.staging()
-        manifest = (await self._uploads.download(staging, is_leader=False, before_save=save)).manifest
+        manifest = (await self._store.download(staging, is_leader=False, before_save=save)).manifest
         for name, file in manifest.files.items() if manifest else ():
-            self._backups.note_set_aside(file, staging / name)
+            self._backups.add_quarantined(file, staging / name)
         return manifest
 
     async def _download(self) -> None:
         topology = self._config.topology
-        self._downloaded = await self._uploads.download(self._path, topology.is_leader)
+        self._downloaded = await self._store.download(self._path, topology.is_leader)
         manifest = self._downloaded.manifest
         if self._downloaded.damaged and not manifest:
             what = f"no stored checkpoint is whole: {name_some(self._downloaded.damaged)}"
@@ -251,27 +257,27 @@ class NodeCheckpoints:
         targets = (os.path.realpath(model / name) for name in list_files(model) if (model / name).is_symlink())
         return [target.removeprefix(folder) for target in targets if target.startswith(folder)]
 
-    def _look_until(self, resting: threading.Event, loop: asyncio.AbstractEventLoop) -> None:
-        told = None
-        while not resting.is_set():
+    def _poll_until(self, stop: threading.Event, loop: asyncio.AbstractEventLoop) -> None:
+        notified_serial = None
+        while not stop.is_set():
             began = time.thread_time()
             with contextlib.suppress(OSError):
-                self.folder.look()
+                self.folder.poll()
                 self._backups.make_room()
-            if self.folder.serial != told:
-                told = self.folder.serial
-                loop.call_soon_threadsafe(self._news.set)
-            resting.wait(max(0.02, 5 * (time.thread_time() - began)))  # however large the folder, part of one core
-            self.folder.wait_for_a_change()
+            if self.folder.serial != notified_serial:
+                notified_serial = self.folder.serial
+                loop.call_soon_threadsafe(self._changed.set)
+            stop.wait(max(0.02, 5 * (time.thread_time() - began)))  # however large the folder, part of one core
+            self.folder.wait_for_change()
 
     def _is_being_written(self) -> bool:
-        self.folder.look()
-        copies = [copy for name, copy in self.folder.files.items() if not is_log(name)]
+        self.folder.poll()
+        infos = [info for name, info in self.folder.files.items() if not is_log(name)]
         # The files of one checkpoint follow each other within moments.
-        just_now = any(abs(time.time_ns() - copy.written) < 0.1e9 for copy in copies)
-        return just_now or any(copy.condition == "open" for copy in copies)
+        just_now = any(abs(time.time_ns() - info.written) < 0.1e9 for info in infos)
+        return just_now or any(info.condition == "open" for info in infos)
 
-    def _warn_of_room(self, what: str) -> None:
+    def _warn_of_disk_space(self, what: str) -> None:
         if not self._has_warned:
             self._has_warned, host = True, self._config.topology.host
             advice = "A kill during the next save may now cost that checkpoint. Raise `volume_size`, or keep fewer."

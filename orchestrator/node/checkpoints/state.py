@@ -47,11 +47,13 @@ class CheckpointState:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "CheckpointState":
-        known = {each.name: values[each.name] for each in fields(cls) if each.name in values}
+        known = {
+            known_field.name: values[known_field.name] for known_field in fields(cls) if known_field.name in values
+        }
         return cls(**{**known, "commits": list(map(Manifest.from_dict, values.get("commits", ())))})
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, **vars(self), "commits": [each.to_dict() for each in self.commits]}
+        return {"version": STATE_VERSION, **vars(self), "commits": [manifest.to_dict() for manifest in self.commits]}
 
     def save(self, folder: Path) -> None:
         path = folder / STATE_KEY
@@ -62,7 +64,7 @@ class CheckpointState:
             partial.replace(path)
 
 
-def copy_whole(source: Path, target: Path) -> None:
+def copy_atomically(source: Path, target: Path) -> None:
     """The copy has its name only once it is whole."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = renamed(target, IGNORED_SUFFIX)
@@ -74,20 +76,20 @@ def copy_whole(source: Path, target: Path) -> None:
 
 
 def stash_results(
-    layout: Layout, command: str, checkpoint_files: Iterable[str], most_bytes: float
+    layout: Layout, command: str, checkpoint_files: Iterable[str], max_bytes: float
 ) -> dict[str, Any] | None:
     """An interruption wipes the model and output folders, so `finalize` could not go on without a copy of them."""
     drop_results(layout)
     paths = [layout.model / name for name in list_files(layout.model)]
     paths += [layout.output / name for name in list_files(layout.output) if not is_log(name)]
-    results = {os.path.relpath(path, layout.root): stamp.size for path in paths if (stamp := stat_of(path.resolve()))}
-    if sum(results.values()) >= min((free_bytes(layout.checkpoints) or 0) / 3, most_bytes):
+    results = {os.path.relpath(path, layout.root): stat.size for path in paths if (stat := stat_of(path.resolve()))}
+    if sum(results.values()) >= min((free_bytes(layout.checkpoints) or 0) / 3, max_bytes):
         return None  # `finalize` needs the room more, or the sync may not bear it
-    sizes = {name: stamp.size for name in checkpoint_files if (stamp := stat_of(layout.checkpoints / name))}
+    sizes = {name: stat.size for name in checkpoint_files if (stat := stat_of(layout.checkpoints / name))}
     try:
         for name, size in results.items():
-            copy_whole(layout.root / name, layout.checkpoints / _stashed(name))
-            sizes[_stashed(name)] = size
+            copy_atomically(layout.root / name, layout.checkpoints / _stash_key(name))
+            sizes[_stash_key(name)] = size
     except OSError:
         drop_results(layout)
         return None
@@ -103,18 +105,18 @@ def recover_results(layout: Layout, trained: dict[str, Any] | None, command: str
     if not trained or trained["command"] != command:
         return False
     for name, size in trained["sizes"].items():
-        stamp = stat_of(layout.checkpoints / name)
+        stat = stat_of(layout.checkpoints / name)
         # `finalize` may have rewritten a checkpoint, but nothing touches our own copies.
-        if not stamp or (name.startswith(STATE_FOLDER) and stamp.size != size):
+        if not stat or (name.startswith(STATE_FOLDER) and stat.size != size):
             return False
-        if stamp.size != size and is_complete(layout.checkpoints / name) is False:
+        if stat.size != size and is_complete(layout.checkpoints / name) is False:
             return False
     for name in trained["results"]:
         target = Path(os.path.normpath(layout.root / name))
         if layout.model in target.parents or layout.output in target.parents:
-            copy_whole(layout.checkpoints / _stashed(name), target)
+            copy_atomically(layout.checkpoints / _stash_key(name), target)
     return True
 
 
-def _stashed(name: str) -> str:
+def _stash_key(name: str) -> str:
     return f"{RESULTS_FOLDER}/{name}{KEPT_SUFFIX}"

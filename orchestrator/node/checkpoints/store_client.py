@@ -13,20 +13,20 @@ from typing import Any
 from orchestrator.contract.checkpoints import STORE_VARIABLE, UPLOAD_FOLDER, Manifest, SavedFile
 from orchestrator.diagnosis.exits import how_it_ended
 from orchestrator.diagnosis.tracebacks import last_error
-from orchestrator.node.checkpoints.messages import Downloaded, UploadedFile
+from orchestrator.node.checkpoints.messages import StoreDownload, UploadedFile
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure, failure
 from orchestrator.node.system.hardware import free_bytes
 from orchestrator.node.system.processes import ProcessManager
 
 _MAIN = "import sys; sys.path.insert(0, sys.argv.pop()); from orchestrator.node.checkpoints.bucket import main; main()"
-_WITHOUT_IT = "or set `checkpoints: {sync: sagemaker}`."
+_ALTERNATIVE = "or set `checkpoints: {sync: sagemaker}`."
 
 
-class Uploads:
-    def __init__(self, config: NodeConfig, children: ProcessManager) -> None:
+class StoreClient:
+    def __init__(self, config: NodeConfig, processes: ProcessManager) -> None:
         self._config = config
-        self._children = children
+        self._processes = processes
 
     async def upload(self, number: int, files: Mapping[str, tuple[SavedFile, Path]]) -> dict[str, UploadedFile]:
         """Upload the files of manifest `number`, and return those that stayed as they were committed."""
@@ -42,9 +42,11 @@ class Uploads:
         folder, keep = self._config.layout.checkpoints, self._config.plan.checkpoint_keep
         await self._run("publish", folder=str(folder), manifest=manifest and manifest.to_dict(), keep=keep)
 
-    async def download(self, folder: Path, is_leader: bool, before_save: int = 0) -> Downloaded:
-        found = await self._run("download", folder=str(folder), is_leader=is_leader, not_save=before_save)
-        return Downloaded(found["manifest"] and Manifest.from_dict(found["manifest"]), found["damaged"], found["last"])
+    async def download(self, folder: Path, is_leader: bool, before_save: int = 0) -> StoreDownload:
+        found = await self._run("download", folder=str(folder), is_leader=is_leader, before_save=before_save)
+        return StoreDownload(
+            found["manifest"] and Manifest.from_dict(found["manifest"]), found["damaged"], found["last"]
+        )
 
     async def _run(self, verb: str, **details: Any) -> Any:
         """Run one function of `bucket.py` in a new process, and return its result. Raises JobFailure."""
@@ -56,10 +58,10 @@ class Uploads:
         try:
             path.write_text(json.dumps({"verb": verb, **details}))
             command = [sys.executable, "-c", _MAIN, store, str(path), str(Path(__file__).parents[3])]
-            exit_code, said = await self._children.capture(command, None, environment, is_own=True)
+            exit_code, output = await self._processes.capture(command, None, environment, is_own=True)
             if exit_code:
-                error = last_error(said.splitlines()) or f"the transfer {how_it_ended(exit_code)}"
-                raise _explain(host, f"cannot {'read' if verb == 'download' else 'write'} {store}", error)
+                error = last_error(output.splitlines()) or f"the transfer {how_it_ended(exit_code)}"
+                raise _transfer_failure(host, f"cannot {'read' if verb == 'download' else 'write'} {store}", error)
             return json.loads(path.read_bytes())
         finally:
             path.unlink(missing_ok=True)
@@ -75,14 +77,14 @@ def move_to_the_large_volume(folder: Path) -> None:
         folder.symlink_to(target)
 
 
-def _explain(host: str, what: str, error: str) -> JobFailure:
+def _transfer_failure(host: str, what: str, error: str) -> JobFailure:
     if "No module named 'boto" in error:
-        advice = f"Add boto3 to the image or to `requirements`, {_WITHOUT_IT}"
+        advice = f"Add boto3 to the image or to `requirements`, {_ALTERNATIVE}"
         return failure(
             "missing-module", host, "`checkpoints: {sync: agent}` needs boto3, which the image lacks", advice
         )
     if "No space left" in error:
         return failure("disk-full", host, f"{what}: {error}")
     cause = "access-denied" if "AccessDenied" in error or "Forbidden" in error else "step-failed"
-    advice = f"The role needs to list, get, put and delete there, and the nodes a route to S3; {_WITHOUT_IT}"
+    advice = f"The role needs to list, get, put and delete there, and the nodes a route to S3; {_ALTERNATIVE}"
     return failure(cause, host, f"{what}: {error}", advice)

@@ -64,7 +64,7 @@ class Leader:
         if await nodes.ask_leader(orders.RestoreResults()):
             self._console.info("training was done before the interruption, so the job goes on with finalize")
             self._console.event("resumed", checkpoint=".", at="finalize")
-            await checkpoints.gather()
+            await checkpoints.collect_after_training()
         else:
             teardown_crash = await TrainingLoop(
                 self._config, facts, nodes, checkpoints, self._console, self._clock
@@ -84,7 +84,7 @@ class Leader:
     async def _after_training(self, checkpoints: CheckpointManager) -> None:
         """Bring the leader what `finalize` needs, and record that an interruption need not repeat the training."""
         models = await self._nodes.gather(orders.StopWorkers(training_is_done=True))
-        files = await checkpoints.gather()
+        files = await checkpoints.collect_after_training()
         # Shards on other nodes would be lost in an interruption, and only training can make them again.
         sharded = self._plan.model_from == "all" and any(model.files != [] for model in list(models.values())[1:])
         if self._plan.finalize and not sharded and not model_files.truncated(models, self._plan.model_from):
@@ -122,7 +122,7 @@ class Leader:
         if not completed:
             if self._checkpoints:
                 with self._bugs.shown("put the checkpoints in order"):
-                    await self._checkpoints.put_in_order()
+                    await self._checkpoints.roll_back_partial_saves()
             listed |= await nodes.gather_best_effort(orders.CollectArtifacts(strict=False))
         models = {host: listed.get(host, ModelListing()) for host in topology.hosts}
         with self._bugs.shown("check the model"):

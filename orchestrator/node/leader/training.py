@@ -13,7 +13,7 @@ from orchestrator.node import orders
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader.checkpoints.manager import CheckpointManager
-from orchestrator.node.leader.checkpoints.resume_policy import Resuming
+from orchestrator.node.leader.checkpoints.resume_policy import ResumePolicy
 from orchestrator.node.leader.coordinator import Coordinator
 from orchestrator.node.leader.transport import NoTransport, TransportSearch
 from orchestrator.node.link.network import free_ports
@@ -43,7 +43,7 @@ class TrainingLoop:
         self._worker_count = len(facts) * config.workers
         self._counts = restarts.FailureCounts()
         self._transport = TransportSearch(plan, facts, nodes, console, self._state.transport)
-        self._resuming = Resuming(checkpoints, plan.resume_from, console)
+        self._resume_policy = ResumePolicy(checkpoints, plan.resume_from, console)
 
     async def run(self) -> Verdict | None:
         """Train to the end, and return the warning about ranks that crashed or hung on their way out, if any did.
@@ -52,12 +52,12 @@ class TrainingLoop:
         """
         nodes = self._nodes
         nodes.attempt = replace(nodes.attempt, hang_timeout=self._state.hang_timeout or self._plan.hang_timeout)
-        await self._resuming.choose_first()
+        await self._resume_policy.choose_first()
         if self._plan.test_transport_first:
             await self._transport.find()
         while True:
             self._state.transport = self._transport.fallback
-            await self._resuming.restore()
+            await self._resume_policy.restore()
             began = self._clock.now()
             self._start_workers()
             result = await self._watch()
@@ -74,7 +74,7 @@ class TrainingLoop:
         self._nodes.attempt = replace(
             self._nodes.attempt, master_port=port, launcher_ports=others, transport_variables=self._transport.variables
         )
-        self._nodes.send(orders.StartWorkers(self._resuming.choice.manifest.name))
+        self._nodes.send(orders.StartWorkers(self._resume_policy.choice.manifest.name))
 
     async def _watch(self) -> WatchResult:
         """Pass the nodes' reports to the hang detector until the attempt has finished or has a verdict."""
@@ -118,16 +118,16 @@ class TrainingLoop:
         self, failed: restarts.FailedAttempt, ranks: Sequence[RankState]
     ) -> restarts.Restart | restarts.Fail:
         """Find out what the policy asks for, until it has decided."""
-        verdict, resuming = failed.verdict, self._resuming
+        verdict, resume_policy = failed.verdict, self._resume_policy
         while True:
             match decision := restarts.decide(failed, self._counts, self._plan):
                 case restarts.CheckProgress():
                     await self._nodes.gather(orders.StopWorkers())
-                    progress = await resuming.choose_next()
-                    failed = replace(failed, progress=progress, checkpoint_loss=resuming.loss(verdict))
+                    progress = await resume_policy.choose_next()
+                    failed = replace(failed, progress=progress, checkpoint_loss=resume_policy.loss(verdict))
                 case restarts.TryEarlierCheckpoint():
-                    reason = await resuming.go_back(verdict, ranks)
-                    failed = replace(failed, earlier_checkpoint=reason, checkpoint_loss=resuming.loss(verdict))
+                    reason = await resume_policy.fall_back(verdict, ranks)
+                    failed = replace(failed, earlier_checkpoint=reason, checkpoint_loss=resume_policy.loss(verdict))
                 case restarts.TryTransports():
                     self._console.print_verdict("verdict", verdict)  # the tests can take minutes
                     self._console.info("it was the first collective, so the transport is tested before a restart")

@@ -19,7 +19,7 @@ from orchestrator.node.checkpoints.bucket import FolderBucket, upload
 from orchestrator.node.checkpoints.filenames import step_of
 from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.integrity import is_complete, scan
-from orchestrator.node.checkpoints.markers import Markers
+from orchestrator.node.checkpoints.markers import SyncMarkers
 from orchestrator.node.checkpoints.state import CheckpointState, recover_results, stash_results
 from tests.support.hosts import wait_for
 from tests.support.nodes import files_in
@@ -34,20 +34,20 @@ def archive(text):
 
 
 HEADER = json.dumps({"__metadata__": {}, "w": {"data_offsets": [0, 16]}}).encode()
-WHOLE = {
+COMPLETE = {
     "a.pt": archive("weights"),
     "a.safetensors": struct.pack("<Q", len(HEADER)) + HEADER + bytes(16),
     "a.pkl": pickle.dumps([1, 2, 3], 4),
 }
 
 
-@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.parametrize("name", COMPLETE)
 def test_a_file_cut_anywhere_is_known_to_be_torn(tmp_path, name):
     path = tmp_path / name
-    for length in range(10, len(WHOLE[name])):
-        path.write_bytes(WHOLE[name][:length])
+    for length in range(10, len(COMPLETE[name])):
+        path.write_bytes(COMPLETE[name][:length])
         assert is_complete(path) is False, length
-    path.write_bytes(WHOLE[name])
+    path.write_bytes(COMPLETE[name])
     assert is_complete(path) is not False
 
 
@@ -66,37 +66,37 @@ def test_a_name_proves_nothing(tmp_path, name, contents):
 
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_file_of_unknown_format_is_torn_if_it_was_open_at_the_kill(tmp_path, is_killed):
-    folder = CheckpointFolder(tmp_path, None, judges=True)
+    folder = CheckpointFolder(tmp_path, None, guard=True)
     command = ["sh", "-c", "exec 3> state; printf 'step 2, and' >&3; echo; read _"]
     with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
         writer.stdout.readline()
-        folder.look()
+        folder.poll()
         assert folder.files["state"].condition == "open"
     folder.note_ending(is_death=is_killed)
-    wait_for(lambda: folder.look() or folder.files["state"].condition != "open")
-    assert (folder.files["state"].condition, folder.files["state"].writes) == ("torn" if is_killed else "closed", 1)
+    wait_for(lambda: folder.poll() or folder.files["state"].condition != "open")
+    assert (folder.files["state"].condition, folder.files["state"].writes) == ("partial" if is_killed else "closed", 1)
 
 
 @pytest.mark.parametrize("contents", [b"step 2", b""])
 @pytest.mark.parametrize("is_overwritten", [False, True])
 def test_a_look_in_the_middle_of_open_counts_no_extra_save(tmp_path, is_overwritten, contents):
-    folder, path = CheckpointFolder(tmp_path, None, judges=True), tmp_path / "state"
-    folder.look()
+    folder, path = CheckpointFolder(tmp_path, None, guard=True), tmp_path / "state"
+    folder.poll()
     if is_overwritten:
         path.write_bytes(b"step 1")
-        folder.look()
+        folder.poll()
     os.truncate(path, 0) if is_overwritten else os.mknod(path)  # what open() does before there is a descriptor
-    folder.look(), folder.look()
+    folder.poll(), folder.poll()
     assert folder.files["state"].condition == "open"
     path.write_bytes(contents)
-    wait_for(lambda: folder.look() or folder.files["state"].condition == "closed")
+    wait_for(lambda: folder.poll() or folder.files["state"].condition == "closed")
     assert folder.files["state"].writes == 1 + is_overwritten
 
 
 def test_only_the_scripts_own_reading_counts(tmp_path):
     for name in ("last.pt", "args.yaml"):
         (tmp_path / name).write_bytes(archive("first"))
-    folder = CheckpointFolder(tmp_path, None, judges=True)
+    folder = CheckpointFolder(tmp_path, None, guard=True)
     folder.begin_attempt()
     backups = Backups(folder, tmp_path, None, print)
     assert backups.keep({"last.pt": folder.files["last.pt"].saved_on("")}, ())
@@ -104,11 +104,11 @@ def test_only_the_scripts_own_reading_counts(tmp_path):
     (tmp_path / "args.yaml").read_bytes()
     (tmp_path / "last.pt.sagemaker-uploading").touch()
     (tmp_path / "last.pt").read_bytes()
-    folder.look()
+    folder.poll()
     assert folder.was_read is False
     (tmp_path / "last.pt").read_bytes()
     (tmp_path / "last.pt").write_bytes(archive("second"))
-    folder.look()
+    folder.poll()
     assert folder.was_read is True
 
 
@@ -117,12 +117,12 @@ def test_only_the_scripts_own_reading_counts(tmp_path):
 )
 def test_all_that_may_be_overwritten_is_copied(tmp_path, names, links):
     (root := tmp_path / "checkpoints").mkdir()
-    folder = CheckpointFolder(root, "*", judges=True)
+    folder = CheckpointFolder(root, "*", guard=True)
     backups = Backups(folder, tmp_path, "*", print)
     for save, name in enumerate(names, 1):
         (root / name).parent.mkdir(exist_ok=True)
         (root / name).write_bytes(archive("x" * save))
-        folder.look()
+        folder.poll()
         assert backups.keep({name: (file := replace(folder.files[name].saved_on(""), save=save))}, ())
     assert ((root / name).stat().st_nlink, files_in(root)) == (links, sorted(set(names)))
     shutil.rmtree(root)
@@ -159,11 +159,11 @@ def test_an_upload_is_void_if_its_file_changes(tmp_path):
 
 
 def test_the_wait_for_uploads_ends_in_time_and_takes_no_stale_marker_for_one(tmp_path):
-    folder = CheckpointFolder(tmp_path, None, judges=True)
-    markers = Markers(folder, is_announced=True)
+    folder = CheckpointFolder(tmp_path, None, guard=True)
+    markers = SyncMarkers(folder, is_configured=True)
     for name in ("sent.pt", "overwritten.pt", "unsent.pt"):
         (tmp_path / name).write_bytes(archive(name))
-    folder.look()
+    folder.poll()
     for name, marked_at in (("sent.pt", time.time()), ("overwritten.pt", time.time() - 60)):
         (marker := tmp_path / f"{name}.sagemaker-uploaded").touch()
         os.utime(marker, (marked_at, marked_at))

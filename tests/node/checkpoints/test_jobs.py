@@ -67,7 +67,7 @@ class Job:
             for event in run.follow():
                 if kind := getattr(event, "kind", None):
                     self.events.append(event)
-                    (self.cues / f"{kind}-{len(self.said(kind))}").touch()
+                    (self.cues / f"{kind}-{len(self.events_of(kind))}").touch()
                     self._on_event and self._on_event(self, event)
         finally:
             self.folder.order("stop", grace=0)
@@ -76,12 +76,14 @@ class Job:
         self.results = [json.loads(line.partition("RESULT ")[2]) for line in self.log if "RESULT " in line]
         return self
 
-    def said(self, kind):
+    def events_of(self, kind):
         return [event.data for event in self.events if event.kind == kind]
 
     def warnings(self):
         return [
-            each["verdict"]["cause"] for each in self.said("warning") if each["verdict"]["cause"] != "no-process-group"
+            data["verdict"]["cause"]
+            for data in self.events_of("warning")
+            if data["verdict"]["cause"] != "no-process-group"
         ]
 
     def stored(self):
@@ -91,13 +93,13 @@ class Job:
 def when_stuck(action):
     """Once the script has touched `stuck`, which it does after its first checkpoint has been uploaded."""
 
-    def strike(job, event):
+    def inject_fault(job, event):
         if event.kind == "uploaded" and not (job.cues / "struck").exists():
             wait_for((job.cues / "stuck").exists)
             (job.cues / "struck").touch()
             job.last.stop() if action == "stop" else job.folder.order("interrupt")
 
-    return strike
+    return inject_fault
 
 
 @pytest.mark.parametrize("written", ["", "save('last/model.pt', 2)"])
@@ -271,7 +273,7 @@ def test_the_agent_keeps_so_many_and_a_new_container_gets_only_the_newest_and_th
     """
 
     def interrupt(job, event):
-        event.kind == "uploaded" and len(job.said("uploaded")) == 5 and job.folder.order("interrupt")
+        event.kind == "uploaded" and len(job.events_of("uploaded")) == 5 and job.folder.order("interrupt")
 
     job = Job(tmp_path, script, None, interrupt, checkpoints={"sync": "agent", "keep": 2}).run()
     assert job.results == [[[".orchestrator", "checkpoint-1", "checkpoint-5", "train.log"], "so far"]]
@@ -310,9 +312,9 @@ def test_a_script_that_never_loads_is_restarted_once(tmp_path):
         raise ValueError(f"a bad sample at {time.time()}")
     """
     job = Job(tmp_path, script).run()
-    assert [each["restart"] for each in job.said("verdict")] == [True, False]
-    assert "did not read its checkpoint" in job.said("verdict")[-1]["reason"]
-    assert job.said("loaded") == [{"read": False}]
+    assert [data["restart"] for data in job.events_of("verdict")] == [True, False]
+    assert "did not read its checkpoint" in job.events_of("verdict")[-1]["reason"]
+    assert job.events_of("loaded") == [{"read": False}]
 
 
 @pytest.mark.parametrize("name", ["'last.pt'", "f'last-{step}.pt'"])
@@ -327,7 +329,7 @@ def test_a_checkpoint_that_cannot_be_loaded_gives_way_to_the_one_before_once(tmp
         die()
     """
     job = Job(tmp_path, script, "last*").run()
-    assert [each["restart"] for each in job.said("verdict")] == [True, True, False][: len(unloadable) + 1]
+    assert [data["restart"] for data in job.events_of("verdict")] == [True, True, False][: len(unloadable) + 1]
     assert job.results == [[1]] * (unloadable == [2])
     if unloadable == [1, 2]:  # so the newest was not at fault, and stays
         assert zipfile.ZipFile(job.folder.checkpoints / max(job.stored())).read("step") == b"2"
@@ -358,7 +360,7 @@ def test_an_interruption_during_finalize_goes_on_with_it(tmp_path, sync):
 
     finalize = ["sh", "-c", "test $ORCHESTRATOR_ATTEMPT = 1 || sleep 60; cp ${checkpoint_dir}/last.pt ${model_dir}"]
     job = Job(tmp_path, "save('last.pt', 1), say()", None, interrupt, finalize=finalize, checkpoints={"sync": sync})
-    assert [each["at"] for each in job.run().said("resumed")] == ["finalize"]
+    assert [data["at"] for data in job.run().events_of("resumed")] == ["finalize"]
     job.last.download(tmp_path / "out")
     assert files_in(tmp_path / "out/model") == ["done", "last.pt"]
 

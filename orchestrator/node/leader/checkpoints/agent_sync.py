@@ -6,23 +6,23 @@ from dataclasses import replace
 from orchestrator.contract.checkpoints import Manifest, SavedFile
 from orchestrator.node.checkpoints import messages
 from orchestrator.node.leader.checkpoints.manifests import linked_from
-from orchestrator.node.leader.checkpoints.sync import Sync, by_host, saved_files
+from orchestrator.node.leader.checkpoints.sync import SyncStrategy, by_host, saved_files
 from orchestrator.node.link.calls import call_each
 
 
-class AgentSync(Sync):
+class AgentSync(SyncStrategy):
     stored = Manifest()  # the newest in the store
     last_number = 0  # of any manifest there, be it damaged
-    _tried = 0
+    _last_tried = 0
     _state_is_new = False
 
     async def step(self, backed_up: Manifest) -> bool:
         """When saves outrun the uploads, those between are skipped."""
         self._state_is_new |= await self._write_state(())
         is_committed = backed_up.time if backed_up.name else saved_files(backed_up)
-        if backed_up.number > self._tried and is_committed:
+        if backed_up.number > self._last_tried and is_committed:
             await self._upload(backed_up)
-            self._tried = backed_up.number
+            self._last_tried = backed_up.number
         if self._state_is_new:
             await self._publish(None)
         return False
@@ -48,7 +48,9 @@ class AgentSync(Sync):
             return False
         self.in_use = [manifest]
         shares = by_host({name: file for name, file in manifest.files.items() if name not in files})
-        calls = {host: messages.Upload(number, its) for host, its in shares.items() if not hosts or host in hosts}
+        calls = {
+            host: messages.UploadFiles(number, share) for host, share in shares.items() if not hosts or host in hosts
+        }
         for answer in (await call_each(self._call, calls)).values():
             for name, uploaded in answer.items():
                 files[name] = replace(manifest.files[name], **vars(uploaded))

@@ -7,25 +7,28 @@ from orchestrator.node.log.console import Console
 from orchestrator.node.system.clock import Clock
 
 
-class Announcing:
+class CheckpointAnnouncer:
     """Each kind of event comes at most once a second, and for the newest."""
 
     def __init__(self, console: Console, clock: Clock, under_sagemakers_sync: bool) -> None:
         self._console = console
         self._clock = clock
         self._warns_of_size = under_sagemakers_sync
-        self._waiting: dict[str, Manifest] = {}
-        self._said: dict[str, tuple[int, float]] = {}  # by kind, the last save and the time
+        self._pending: dict[str, Manifest] = {}
+        self._last_emitted: dict[str, tuple[int, float]] = {}  # by kind, the last save and the time
 
-    def note(self, kind: str, manifest: Manifest) -> None:
-        if manifest.name and manifest.save > self._said.get(kind, (0, 0))[0]:
-            self._waiting[kind] = manifest
+    def announce(self, kind: str, manifest: Manifest) -> None:
+        if manifest.name and manifest.save > self._last_emitted.get(kind, (0, 0))[0]:
+            self._pending[kind] = manifest
         self.flush(at_once=False)
 
-    def note_resumed(self, manifest: Manifest, pattern: str | None) -> None:
+    def announce_resumed(self, manifest: Manifest, pattern: str | None) -> None:
         self.flush()
-        self._said["checkpoint"] = manifest.save, float("-inf")
-        self._said["uploaded"] = min(manifest.save, self._said.get("uploaded", (manifest.save,))[0]), float("-inf")
+        self._last_emitted["checkpoint"] = manifest.save, float("-inf")
+        self._last_emitted["uploaded"] = (
+            min(manifest.save, self._last_emitted.get("uploaded", (manifest.save,))[0]),
+            float("-inf"),
+        )
         if manifest.name:
             saved_at = manifest.time or max(file.written for file in manifest.own_files.values()) / 1e9
             self._console.info(f"resuming from {describe(manifest)}")
@@ -33,13 +36,13 @@ class Announcing:
             self._console.event("resumed", checkpoint=checkpoint, at="train", name=manifest.name, committed_at=saved_at)
 
     def flush(self, at_once: bool = True) -> None:
-        for kind in sorted(self._waiting):
-            if at_once or self._clock.now() - self._said.get(kind, (0, float("-inf")))[1] >= 1:
-                manifest = self._waiting.pop(kind)
-                self._said[kind] = manifest.save, self._clock.now()
-                self._say(kind, manifest)
+        for kind in sorted(self._pending):
+            if at_once or self._clock.now() - self._last_emitted.get(kind, (0, float("-inf")))[1] >= 1:
+                manifest = self._pending.pop(kind)
+                self._last_emitted[kind] = manifest.save, self._clock.now()
+                self._emit(kind, manifest)
 
-    def _say(self, kind: str, manifest: Manifest) -> None:
+    def _emit(self, kind: str, manifest: Manifest) -> None:
         size = sum(
             file.size for file in (manifest.own_files | linked_from(manifest.own_files, manifest.files)).values()
         )

@@ -31,6 +31,6 @@ class CollectiveProgress:
         return min([latest, *times])
 
 
-def none_waits(ranks: Sequence[RankState]) -> bool:
+def no_rank_waits(ranks: Sequence[RankState]) -> bool:
     """A rank that waits for another may be waiting for the rest of a save."""
     return bool(ranks) and not any(state.waiting or state.cause or state.exit_code for state in ranks)

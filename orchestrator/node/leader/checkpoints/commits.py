@@ -13,37 +13,37 @@ from dataclasses import replace
 from orchestrator.contract.checkpoints import Manifest, SavedFile
 from orchestrator.node.checkpoints.filenames import (
     Step,
-    candidate,
     is_checkpoint_log,
-    is_note,
+    is_informational,
     is_sidecar,
-    lies_in,
+    is_within,
+    resume_match,
     series_of,
     step_of,
 )
 from orchestrator.node.checkpoints.listing import FileInfo, Listing, Listings, merge
-from orchestrator.node.leader.checkpoints.manifests import Manifests, link_target
-from orchestrator.node.leader.checkpoints.saves import Change, Save, Saves
+from orchestrator.node.leader.checkpoints.manifests import ManifestBuilder, link_target
+from orchestrator.node.leader.checkpoints.saves import Change, Save, SaveGrouper
 
 _FIRST_QUIET, _QUIET, _LONGEST_QUIET = 0.5, 2.0, 120.0
 _FIRST_WITHOUT_COLLECTIVES, _WITHOUT_COLLECTIVES = 5.0, 30.0  # for ranks that have a group, but no longer use it
 _UNKNOWN_PAUSE = 15.0
-_SIDE_FILES_EVERY = 5.0
-_REMEMBERED = 4
+_SIDE_FILES_INTERVAL = 5.0
+_HISTORY_LENGTH = 4
 
 
-class Commits:
+class CommitLog:
     def __init__(self, pattern: str | None, artifacts: Collection[str] = (), history: Iterable[Manifest] = ()) -> None:
         self.pattern = pattern
-        self.manifests = Manifests(pattern, artifacts)
+        self.manifests = ManifestBuilder(pattern, artifacts)
         self.history = list(history)  # oldest first, one for each checkpoint
         older = (name for name, file in self.newest.files.items() if file.save < self.newest.save)
-        self.manifests.spared = {step.path for name in older if (step := step_of(name, pattern))}
+        self.manifests.retained = {step.path for name in older if (step := step_of(name, pattern))}
         self.draft: Manifest | None = None  # the very first save before it is committed, so that it can be backed up
         self.highest: dict[str, list[int]] = {}  # of the steps that are no news, by series
         self.listings: dict[str, Listing] = {}
         self.changes: dict[str, Change] = {}
-        self._saves = Saves(pattern)
+        self._saves = SaveGrouper(pattern)
         self._accounted: dict[str, dict[str, FileInfo]] = {}  # by host, the copies that are no news
         self._seen: dict[str, tuple[object, float, float]] = {}  # each changed name's copies, and since when
         self._pruned: set[Step] = set()  # since the last look
@@ -51,7 +51,7 @@ class Commits:
         self._left_out: set[str] = set()  # by the last save
         self._late: dict[str, int] = {}  # changes to committed steps, with the save of each
         self._gone: set[str] = set()  # the files of the last commit that were already nowhere then
-        self._saved_once = 0  # a save that had no counterparts, and that further files may yet join
+        self._extendable_save = 0  # a save that had no counterparts, and that further files may yet join
         self._side_files_at = -math.inf
 
     @property
@@ -60,61 +60,65 @@ class Commits:
 
     def begin(self, listings: Listings, unaccounted: Collection[str] = ()) -> None:
         """From here on, what differs from these listings is a new save, and so are the `unaccounted` names."""
-        self._saves, self._seen, self.draft = Saves(self.pattern), {}, None
+        self._saves, self._seen, self.draft = SaveGrouper(self.pattern), {}, None
         self._accounted = {
-            host: {name: copy for name, copy in listing.files.items() if name not in unaccounted}
+            host: {name: info for name, info in listing.files.items() if name not in unaccounted}
             for host, listing in listings.items()
         }
         self.highest = {}
-        self._note_numbers(name for files in self._accounted.values() for name in files)
+        self._update_highest(name for files in self._accounted.values() for name in files)
         self.observe(listings, 0)
 
     def observe(self, listings: Listings, now: float) -> None:
         """Takes the new listings of any nodes."""
         self.listings.update(listings)
-        copies: dict[str, dict[str, tuple[FileInfo, int]]] = defaultdict(dict)
+        infos: dict[str, dict[str, tuple[FileInfo, int]]] = defaultdict(dict)
         for host, listing in self.listings.items():
             accounted = self._accounted.setdefault(host, {})
             for name in accounted.keys() - listing.files.keys():
                 if accounted[name].size >= 0 and not is_sidecar(name) and (step := step_of(name, self.pattern)):
                     self._pruned.add(step)
                 accounted[name] = accounted[name]._replace(size=-1)  # its count of writes still holds
-            for name, copy in listing.files.items():
+            for name, info in listing.files.items():
                 before = accounted.get(name)
-                if (not before or before.version != copy.version) and not copy.is_log(name, self.pattern):
-                    writes = copy.writes - (before.writes if before else 0)
-                    copies[name][host] = copy, max(writes, copy.condition != "open")
-        self.changes = {name: self._change(name, held, now) for name, held in copies.items()}
-        self._seen = {name: self._seen[name] for name in copies}
-        self._sort_out_late_files()
-        self._spare_what_outlived_a_later_step()
-        self._saves.note({name: change for name, change in self.changes.items() if name not in self._late}, now)
+                if (not before or before.version != info.version) and not info.is_log(name, self.pattern):
+                    writes = info.writes - (before.writes if before else 0)
+                    infos[name][host] = info, max(writes, info.condition != "open")
+        self.changes = {name: self._change(name, by_host, now) for name, by_host in infos.items()}
+        self._seen = {name: self._seen[name] for name in infos}
+        self._classify_late_files()
+        self._retain_surviving_steps()
+        self._saves.observe({name: change for name, change in self.changes.items() if name not in self._late}, now)
 
-    def commit(self, now: float, trained_since: float, none_waits: bool, time: float) -> None:
+    def commit(self, now: float, trained_since: float, no_rank_waits: bool, time: float) -> None:
         """Commits all that can be. Every rank is known to have trained on after `trained_since`."""
-        side_files_are_due = now >= self._side_files_at + _SIDE_FILES_EVERY
+        side_files_are_due = now >= self._side_files_at + _SIDE_FILES_INTERVAL
 
-        def is_proven(save: Save) -> bool:
-            quiet, patience = _FIRST_QUIET, _FIRST_WITHOUT_COLLECTIVES
-            if save.usual:  # it lacks something, which may only be slow to come
-                quiet, patience = (
-                    min(_QUIET + 2 * self._longest_pause(save.usual), _LONGEST_QUIET),
+        def has_settled(save: Save) -> bool:
+            quiet, timeout = _FIRST_QUIET, _FIRST_WITHOUT_COLLECTIVES
+            if save.counterparts:  # it lacks something, which may only be slow to come
+                quiet, timeout = (
+                    min(_QUIET + 2 * self._longest_pause(save.counterparts), _LONGEST_QUIET),
                     _WITHOUT_COLLECTIVES,
                 )
-            still_for = now - save.last_change
-            went_on = trained_since >= save.last_change or (none_waits and still_for >= patience)
-            return went_on and still_for >= quiet and all(c.copy.condition == "closed" for c in save.changes.values())
+            unchanged_for = now - save.last_change
+            has_trained_on = trained_since >= save.last_change or (no_rank_waits and unchanged_for >= timeout)
+            return (
+                has_trained_on
+                and unchanged_for >= quiet
+                and all(c.info.condition == "closed" for c in save.changes.values())
+            )
 
         def is_due(save: Save) -> bool:
             is_beside = not save.joins and not self.manifests.is_checkpoint(save.changes, self.newest)
-            if (is_beside and not side_files_are_due) or not (save.complete or is_proven(save)):
+            if (is_beside and not side_files_are_due) or not (save.complete or has_settled(save)):
                 return False
             self._side_files_at = now if is_beside else self._side_files_at
             return True
 
         self._commit_while(is_due, time)
-        if not self.newest.name and (first := next(filter(self._is_first_round, self._closed_saves()), None)):
-            self.draft = self.manifests.following(self.newest, first, self.listings, ())
+        if not self.newest.name and (first := next(filter(self._can_be_draft, self._closed_saves()), None)):
+            self.draft = self.manifests.next_manifest(self.newest, first, self.listings, ())
 
     def commit_at_the_end(self, time: float, exited_well_after: float = math.inf) -> None:
         """Once no rank runs. A save that is not complete stays uncommitted, unless all ranks exited 0 after it.
@@ -123,21 +127,23 @@ class Commits:
         """
 
         def is_final(save: Save) -> bool:
-            return all(change.copy.written > exited_well_after for change in save.changes.values())
+            return all(change.info.written > exited_well_after for change in save.changes.values())
 
         # A torn note must not cost the weights beside it.
         optional = {series_of(name) for name, file in self.newest.files.items() if file.optional}
-        torn = {n: c for n, c in self.changes.items() if not c.finished and series_of(n) in optional}
-        torn = {name: self.changes.pop(name) for name in torn if name in self._late or not step_of(name, self.pattern)}
+        partial = {n: c for n, c in self.changes.items() if not c.finished and series_of(n) in optional}
+        partial = {
+            name: self.changes.pop(name) for name in partial if name in self._late or not step_of(name, self.pattern)
+        }
         self._commit_while(lambda save: is_final(save) or self._may_resume_from(save), time)
-        self.changes |= torn
-        if self.draft and not self._has_begun_again(self.draft):
+        self.changes |= partial
+        if self.draft and not self._is_superseded(self.draft):
             self.draft = None  # the folder has all of it, and perhaps more
 
     def adopt(self, manifest: Manifest) -> None:
         """Makes it the newest commit, as the job goes on from it."""
         if manifest != self.newest:
-            older = [each for each in self.history if each.save < manifest.save]
+            older = [commit for commit in self.history if commit.save < manifest.save]
             self.history = [*older, replace(manifest, number=max(manifest.number, self.newest.number + 1))]
 
     def saves(self) -> Iterator[Save]:
@@ -147,59 +153,63 @@ class Commits:
             if self.changes[name].finished:
                 late[self._late[name]][name] = self.changes[name]
         for joins, changes in late.items():
-            yield Save(changes, joins=joins, complete=all(c.copy.condition == "closed" for c in changes.values()))
+            yield Save(changes, joins=joins, complete=all(c.info.condition == "closed" for c in changes.values()))
         others = {name: change for name, change in self.changes.items() if name not in self._late}
         # Additions come last, so that they join the save that they came with.
         for save in sorted(self._saves.find(others, self.newest.files), key=self._is_added_to_the_checkpoint):
             if self._is_added_to_the_checkpoint(save):
-                is_closed = all(change.copy.condition == "closed" for change in save.changes.values())
+                is_closed = all(change.info.condition == "closed" for change in save.changes.values())
                 yield replace(save, joins=self.newest.save, complete=is_closed)
             else:
-                yield replace(save, joins=self.newest.save) if self._completes_the_first(save) else save
+                yield replace(save, joins=self.newest.save) if self._completes_first_save(save) else save
 
     def _commit_while(self, accepts: Callable[[Save], bool], time: float) -> None:
         while save := next(filter(accepts, self._closed_saves()), None):
             if not save.joins and self.manifests.is_checkpoint(save.changes, self.newest):
                 # What two saves in a row have gone without is no part of them.
-                left_out = set() if save.complete else save.usual.keys() - save.changes.keys()
-                parted, self._left_out = left_out & self._left_out, left_out
-                save = replace(save, usual={name: file for name, file in save.usual.items() if name not in parted})
-            manifest = self.manifests.following(self.newest, save, self.listings, self._gone)
+                left_out = set() if save.complete else save.counterparts.keys() - save.changes.keys()
+                dropped, self._left_out = left_out & self._left_out, left_out
+                save = replace(
+                    save, counterparts={name: file for name, file in save.counterparts.items() if name not in dropped}
+                )
+            manifest = self.manifests.next_manifest(self.newest, save, self.listings, self._gone)
             if manifest.save != self.newest.save:
                 manifest, self.draft = replace(manifest, time=time), None
                 self._gone = set(manifest.files).difference(*(listing.files for listing in self.listings.values()))
-                self._saved_once = 0 if save.usual or save.complete else manifest.save
+                self._extendable_save = 0 if save.counterparts or save.complete else manifest.save
             manifest = replace(manifest, pause=self._longest_pause(manifest.own_files))
-            self.history = [*(each for each in self.history if each.save != manifest.save), manifest][-_REMEMBERED:]
+            self.history = [*(commit for commit in self.history if commit.save != manifest.save), manifest][
+                -_HISTORY_LENGTH:
+            ]
             self._saves.forget(save)
             self._account_for([*save.changes, *save.earlier])
 
     def _closed_saves(self) -> Iterator[Save]:
         """Less those that point to a save which is still uncommitted, and steps that so far have only notes."""
         for save in self.saves():
-            named = {path for change in save.changes.values() for path in change.copy.mentions}
-            named |= {link_target(name, change.copy.link) for name, change in save.changes.items() if change.copy.link}
+            named = {path for change in save.changes.values() for path in change.info.mentions}
+            named |= {link_target(name, change.info.link) for name, change in save.changes.items() if change.info.link}
             others = self.changes.keys() - save.changes.keys() - save.earlier.keys() if named else ()
-            only_notes = all(is_sidecar(name) and step_of(name, self.pattern) for name in save.changes)
-            lacks_weights = only_notes and not all(map(is_sidecar, save.usual))
-            if save.finished and not lacks_weights and not any(lies_in(name, named) for name in others):
+            only_sidecars = all(is_sidecar(name) and step_of(name, self.pattern) for name in save.changes)
+            lacks_weights = only_sidecars and not all(map(is_sidecar, save.counterparts))
+            if save.finished and not lacks_weights and not any(is_within(name, named) for name in others):
                 yield save
 
-    def _change(self, name: str, held: Mapping[str, tuple[FileInfo, int]], now: float) -> Change:
-        versions = [(host, copy.version, copy.condition == "open") for host, (copy, _) in held.items()]
+    def _change(self, name: str, by_host: Mapping[str, tuple[FileInfo, int]], now: float) -> Change:
+        versions = [(host, info.version, info.condition == "open") for host, (info, _) in by_host.items()]
         before, first, last = self._seen.get(name, (None, now, now))
         last = last if versions == before else now
         self._seen[name] = versions, first, last
-        host = max(held, key=lambda host: held[host][0].written)
-        finished = all(copy.condition in ("closed", "unsure") for copy, _ in held.values())
-        return Change(host, held[host][0], max(writes for _, writes in held.values()), first, last, finished)
+        host = max(by_host, key=lambda host: by_host[host][0].written)
+        finished = all(info.condition in ("closed", "unsure") for info, _ in by_host.values())
+        return Change(host, by_host[host][0], max(writes for _, writes in by_host.values()), first, last, finished)
 
-    def _sort_out_late_files(self) -> None:
+    def _classify_late_files(self) -> None:
         """A file that is added to an existing step does not make that step the newest."""
         steps = {name: step for name in self.changes if (step := step_of(name, self.pattern))}
-        known = {n for files in self._accounted.values() for n, copy in files.items() if copy.size >= 0 and steps}
+        known = {n for files in self._accounted.values() for n, info in files.items() if info.size >= 0 and steps}
         known |= {name for name in steps if name in self.newest.files}
-        existing = {step.path for name in known if not is_note(name) and (step := step_of(name, self.pattern))}
+        existing = {step.path for name in known if not is_informational(name) and (step := step_of(name, self.pattern))}
         has_data = {step.path for name in known if not is_sidecar(name) and (step := step_of(name, self.pattern))}
         existing -= {s.path for n, s in steps.items() if n in known and not (is_sidecar(n) and s.path in has_data)}
         saves = {s.path: f.save for n, f in self.newest.files.items() if f.save and (s := step_of(n, self.pattern))}
@@ -209,7 +219,7 @@ class Commits:
         for name in self.changes.keys() & set(late) - self._late.keys():
             del self.changes[name]
 
-    def _spare_what_outlived_a_later_step(self) -> None:
+    def _retain_surviving_steps(self) -> None:
         """Such as the best so far, or every tenth: it comes back into the manifest."""
         if not self._pruned or not self.history:
             return
@@ -217,7 +227,7 @@ class Commits:
         self._ever_pruned |= {step.path for step in pruned}
         highest = {step.lineage: step.number for step in sorted(pruned, key=lambda step: step.number)}
         files = {}
-        for name, (host, copy) in merge(self.listings).items():
+        for name, (host, info) in merge(self.listings).items():
             step = step_of(name, self.pattern)
             is_committed = name not in self.changes and not is_checkpoint_log(name, self.pattern)
             if (
@@ -226,8 +236,8 @@ class Commits:
                 and step.path not in self._ever_pruned
                 and is_committed
             ):
-                self.manifests.spared.add(step.path)
-                files[name] = replace(copy.saved_on(host), save=1)
+                self.manifests.retained.add(step.path)
+                files[name] = replace(info.saved_on(host), save=1)
         if files.keys() - self.newest.files.keys():
             self.history[-1] = replace(self.newest, number=self.newest.number + 1, files=files | self.newest.files)
 
@@ -235,7 +245,7 @@ class Commits:
         for name in names:
             self.changes.pop(name)
             self._seen.pop(name, None)
-        self._note_numbers(names)
+        self._update_highest(names)
         for host, listing in self.listings.items():
             self._accounted[host] |= {name: listing.files[name] for name in names if name in listing.files}
 
@@ -246,19 +256,19 @@ class Commits:
             return self.newest.pause if self.newest.time else _UNKNOWN_PAUSE
         return max((later - earlier for earlier, later in itertools.pairwise(times)), default=0) / 1e9
 
-    def _note_numbers(self, names: Iterable[str]) -> None:
+    def _update_highest(self, names: Iterable[str]) -> None:
         for step in {step for name in names if (step := step_of(name, self.pattern))}:
             self.highest[step.series] = max(list(step.number), self.highest.get(step.series, []))
 
     def _is_added_to_the_checkpoint(self, save: Save) -> bool:
         """Whether it only adds to the folder that `resume.from` matches kinds of file that the last save lacked."""
-        in_folder = all(candidate(name, self.pattern) == self.newest.name != name for name in save.changes)
+        in_folder = all(resume_match(name, self.pattern) == self.newest.name != name for name in save.changes)
         return in_folder and set(map(series_of, save.changes)).isdisjoint(map(series_of, self.newest.own_files))
 
-    def _completes_the_first(self, save: Save) -> bool:
+    def _completes_first_save(self, save: Save) -> bool:
         """A first save can be committed too soon, as nothing yet tells what belongs to it."""
         first = self.newest
-        if not first.save or first.save != self._saved_once:
+        if not first.save or first.save != self._extendable_save:
             return False
         numbers = [
             {s.number for n in names if (s := step_of(n, self.pattern))} for names in (save.changes, first.own_files)
@@ -267,38 +277,38 @@ class Commits:
             return numbers[0] == numbers[1]
         if any(change.writes > 1 for change in save.changes.values()):
             return False
-        if save.usual:  # another node's shard
+        if save.counterparts:  # another node's shard
             hosts = {file.host for file in first.own_files.values()}
             return all(c.host not in hosts and n not in first.files for n, c in save.changes.items())
         is_data = not all(map(is_sidecar, first.own_files)) or all(map(is_sidecar, save.changes))
-        return is_data and {candidate(name, self.pattern) for name in save.changes} <= {None, first.name}
+        return is_data and {resume_match(name, self.pattern) for name in save.changes} <= {None, first.name}
 
-    def _is_first_round(self, save: Save) -> bool:
-        once = all(change.writes == 1 and change.copy.condition == "closed" for change in save.changes.values())
+    def _can_be_draft(self, save: Save) -> bool:
+        once = all(change.writes == 1 and change.info.condition == "closed" for change in save.changes.values())
         has_all = not self.draft or len(save.changes) > len(self.draft.own_files)
         return once and has_all and self.manifests.is_checkpoint(save.changes, self.newest)
 
-    def _has_begun_again(self, first: Manifest) -> bool:
+    def _is_superseded(self, first: Manifest) -> bool:
         files = first.own_files
-        if any(name not in self.changes or not self.changes[name].copy.holds(file) for name, file in files.items()):
+        if any(name not in self.changes or not self.changes[name].info.matches(file) for name, file in files.items()):
             return True
         numbers = {step.series: step.number for name in files if (step := step_of(name, self.pattern))}
         steps = (step_of(name, self.pattern) for name in self.changes)
         return any(step and numbers.get(step.series, step.number) != step.number for step in steps)
 
     def _may_resume_from(self, save: Save) -> bool:
-        if save.usual or not self.newest.name:
+        if save.counterparts or not self.newest.name:
             # In S3, files that are overwritten in place may each be from another save.
-            needed = [name for name, file in save.usual.items() if not file.optional and not file.link]
-            from_s3 = [name for name in needed if name in save.changes and not save.changes[name].copy.written]
+            needed = [name for name, file in save.counterparts.items() if not file.optional and not file.link]
+            from_s3 = [name for name in needed if name in save.changes and not save.changes[name].info.written]
             return save.complete and (not from_s3 or len(needed) == 1 or len(from_s3) < len(needed))
-        if any(change.copy.condition == "unsure" and not change.copy.size for change in save.changes.values()):
+        if any(change.info.condition == "unsure" and not change.info.size for change in save.changes.values()):
             return False
-        is_rival = self.pattern and not save.joins and self.manifests.is_checkpoint(save.changes, self.newest)
-        return not is_rival or not self._shape(self.newest.own_files) - self._shape(save.files)
+        replaces_newest = self.pattern and not save.joins and self.manifests.is_checkpoint(save.changes, self.newest)
+        return not replaces_newest or not self._shape(self.newest.own_files) - self._shape(save.files)
 
     def _shape(self, files: Mapping[str, SavedFile]) -> Counter[str]:
         """How many files of each kind its newest match of `resume.from` has."""
         path = self.manifests.name_of(files)
-        inner = (name[len(path) :] for name, file in files.items() if lies_in(name, {path}) and not file.optional)
+        inner = (name[len(path) :] for name, file in files.items() if is_within(name, {path}) and not file.optional)
         return Counter(map(series_of, inner))

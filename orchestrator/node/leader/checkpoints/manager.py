@@ -12,21 +12,27 @@ from orchestrator.contract.checkpoints import Manifest
 from orchestrator.contract.names import name_some
 from orchestrator.diagnosis.evidence import blame_nodes
 from orchestrator.node.checkpoints.filenames import is_sidecar
-from orchestrator.node.checkpoints.folder import MOST_FILES
+from orchestrator.node.checkpoints.folder import MAX_FILES
 from orchestrator.node.checkpoints.listing import merge
-from orchestrator.node.checkpoints.messages import DownloadEarlier, Downloaded, FinalSnapshot, FolderSnapshot, Inherited
+from orchestrator.node.checkpoints.messages import (
+    DownloadEarlier,
+    FinalSnapshot,
+    FolderSnapshot,
+    Inherited,
+    StoreDownload,
+)
 from orchestrator.node.checkpoints.state import CheckpointState
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import JobFailure, failure
 from orchestrator.node.leader.checkpoints import resume_point
 from orchestrator.node.leader.checkpoints.agent_sync import AgentSync
-from orchestrator.node.leader.checkpoints.announcer import Announcing
-from orchestrator.node.leader.checkpoints.commits import Commits
+from orchestrator.node.leader.checkpoints.announcer import CheckpointAnnouncer
+from orchestrator.node.leader.checkpoints.commits import CommitLog
 from orchestrator.node.leader.checkpoints.manifests import is_artifact, linked_from
 from orchestrator.node.leader.checkpoints.resume_point import ResumePoint
 from orchestrator.node.leader.checkpoints.sagemaker_sync import SageMakerSync
-from orchestrator.node.leader.checkpoints.sync import Sync, saved_files
-from orchestrator.node.leader.checkpoints.watcher import Watching, compute
+from orchestrator.node.leader.checkpoints.sync import SyncStrategy, saved_files
+from orchestrator.node.leader.checkpoints.watcher import SaveWatcher, run_without_blocking
 from orchestrator.node.leader.coordinator import Coordinator
 from orchestrator.node.link.calls import Caller
 from orchestrator.node.link.wire import HEARTBEAT
@@ -34,9 +40,9 @@ from orchestrator.node.log.console import Console
 from orchestrator.node.orders import ListCheckpoints, RestoreCheckpoint
 from orchestrator.node.system.clock import Clock, cancel
 
-_SMALL = 1e9  # bytes; a second upload of this is worth it against a lost node, even without spot
+_SMALL_CHECKPOINT = 1e9  # bytes; a second upload of this is worth it against a lost node, even without spot
 _LAST_UPLOAD_AFTER_A_STOP = 113.0  # of SageMaker's 120 seconds
-_MANY_FILES = "Keep other data out of ${checkpoint_dir}, or name the checkpoints under `resume.from`."
+_TOO_MANY_FILES_ADVICE = "Keep other data out of ${checkpoint_dir}, or name the checkpoints under `resume.from`."
 
 
 class CheckpointManager:
@@ -55,14 +61,14 @@ class CheckpointManager:
         self._plan, self._host = plan, config.topology.host
         self._nodes, self._call, self._console, self._clock = nodes, call, console, clock
         self._artifacts = _artifacts_among_checkpoints(config)
-        self._commits = Commits(plan.resume_from, self._artifacts, self.state.commits)
-        self._announcing = Announcing(console, clock, plan.checkpoint_sync == "sagemaker")
+        self._commits = CommitLog(plan.resume_from, self._artifacts, self.state.commits)
+        self._announcer = CheckpointAnnouncer(console, clock, plan.checkpoint_sync == "sagemaker")
         self._sync = self._choose_sync(inherited.downloaded)
-        self._watching = Watching(
+        self._watcher = SaveWatcher(
             plan, self._commits, self._sync, nodes.cluster, call, console, clock, self._on_snapshot, self._note_commit
         )
-        self._is_new = True  # until the folder has been looked at
-        self._has_trained = self._is_settled = self._awaits_reading = self._has_warned = False
+        self._is_first_listing = True  # until the folder has been looked at
+        self._has_trained = self._is_training_over = self._awaits_reading = self._has_warned = False
         self._too_many: dict[str, int] = {}
         if damaged := inherited.downloaded.damaged:
             console.info(f"passing over {name_some(damaged)} in the store: not whole")
@@ -71,12 +77,12 @@ class CheckpointManager:
     def history(self) -> list[Manifest]:
         return self._commits.history
 
-    async def survey(self) -> None:
+    async def refresh_listings(self) -> None:
         """Takes in what all nodes have, once no rank runs."""
-        await self._watching.stop()
-        await self._take_in(await self._nodes.gather(ListCheckpoints()))
+        await self._watcher.stop()
+        await self._apply_snapshots(await self._nodes.gather(ListCheckpoints()))
         for host, count in self._too_many.items():
-            raise failure("bad-config", host, _too_many(count), _MANY_FILES)
+            raise failure("bad-config", host, _too_many(count), _TOO_MANY_FILES_ADVICE)
 
     def choose(self, avoiding: Collection[str] = ()) -> ResumePoint:
         if not self._plan.checkpoint_guard:
@@ -88,7 +94,7 @@ class CheckpointManager:
         if not self.choose(avoiding).manifest.name and isinstance(self._sync, AgentSync):
             earlier = await self._call(self._host, DownloadEarlier(failed.manifest.save))
             self._commits.history[:0] = [earlier] if earlier else []
-            await self.survey()
+            await self.refresh_listings()
         return self.choose(avoiding)
 
     def prefer(self, manifest: Manifest) -> None:
@@ -98,28 +104,32 @@ class CheckpointManager:
     async def restore(self, chosen: ResumePoint) -> None:
         """Has every node's folder look as the choice says, and watches for saves from then on."""
         self._begin(chosen, await self._nodes.gather(self._orders(chosen, None, for_training=True)))
-        self._announcing.note_resumed(self._commits.newest, self._plan.resume_from)
+        self._announcer.announce_resumed(self._commits.newest, self._plan.resume_from)
         self.state.attempt, self.state.trained = self._nodes.attempt.number, None
         self.state.uploaded &= bool(chosen.manifest.name)
         self.read, self._awaits_reading = None, bool(chosen.manifest.name)
         self._has_trained = True
-        self._watching.start()
+        self._watcher.start()
 
-    async def gather(self) -> list[str]:
+    async def collect_after_training(self) -> list[str]:
         """After training, brings the leader what `finalize` and `artifacts` need. Returns the checkpoint's files."""
-        await self._watching.stop()
-        links = {name: file for name, file in self._commits.newest.files.items() if file.link and self._is_new}
-        await self._take_in(await self._nodes.gather(ListCheckpoints()), is_done=not self._is_new)
-        self.state.attempt, self._is_settled = self._nodes.attempt.number, True
+        await self._watcher.stop()
+        links = {
+            name: file for name, file in self._commits.newest.files.items() if file.link and self._is_first_listing
+        }
+        await self._apply_snapshots(await self._nodes.gather(ListCheckpoints()), is_done=not self._is_first_listing)
+        self.state.attempt, self._is_training_over = self._nodes.attempt.number, True
         await self._restore(ResumePoint(), {})  # only prunes
-        best = merge(self._commits.listings)
+        merged = merge(self._commits.listings)
         # Nothing is put back: what the script has deleted or left unfinished at its end, it has no more use for.
         names = self._commits.newest.files.keys() | self._commits.changes.keys()
         files = {
-            n: copy.saved_on(host) for n, (host, copy) in best.items() if n in names or is_artifact(n, self._artifacts)
+            n: info.saved_on(host)
+            for n, (host, info) in merged.items()
+            if n in names or is_artifact(n, self._artifacts)
         }
         chosen = ResumePoint(Manifest(files={name: replace(file, save=1) for name, file in (files | links).items()}))
-        await self._restore(chosen, {self._host: self._for_the_model(chosen.manifest)})
+        await self._restore(chosen, {self._host: self._artifact_files(chosen.manifest)})
         try:
             await self._restore(chosen, {self._host: chosen.manifest.files if self._plan.finalize else ()})
         except JobFailure as failed:
@@ -127,23 +137,23 @@ class CheckpointManager:
                 raise
             summary = f"finalize will lack other nodes' checkpoint files; {failed.verdict.summary}"
             self._console.warn(replace(failed.verdict, summary=summary))
-        self._watching.upload(self._commits.newest)
-        return sorted(saved_files(self._commits.newest).keys() & best.keys())
+        self._watcher.upload(self._commits.newest)
+        return sorted(saved_files(self._commits.newest).keys() & merged.keys())
 
-    async def put_in_order(self) -> None:
+    async def roll_back_partial_saves(self) -> None:
         """When a job ends early: no torn save may stay where `artifacts` or a later run would find it."""
         try:
-            if self._has_trained or self._is_settled:
-                await self._put_in_order()
+            if self._has_trained or self._is_training_over:
+                await self._roll_back_partial_saves()
         except Exception as error:  # the model must be published all the same
-            self._watching.complain(error)
+            self._watcher.warn_of_error(error)
 
-    async def _put_in_order(self) -> None:
-        await self._watching.stop()
+    async def _roll_back_partial_saves(self) -> None:
+        await self._watcher.stop()
         answers = await self._nodes.gather_best_effort(ListCheckpoints())
-        await self._take_in(answers)
+        await self._apply_snapshots(answers)
         changes = self._commits.changes.items()
-        if self._is_settled and not any(n in self._commits.newest.files and not c.finished for n, c in changes):
+        if self._is_training_over and not any(n in self._commits.newest.files and not c.finished for n, c in changes):
             return  # what `finalize` has written stays, unless it has torn a checkpoint
         chosen = self.choose()
         if not chosen.manifest.name:
@@ -151,20 +161,20 @@ class CheckpointManager:
         # A node that has destroyed a file of its own puts it back, so that SageMaker uploads it again.
         files = {name: file for name, file in chosen.manifest.files.items() if file.host in answers}
         wanted = {
-            host: files.keys() & set(chosen.passed_over) & self._commits.listings[host].files.keys() for host in answers
+            host: files.keys() & set(chosen.skipped) & self._commits.listings[host].files.keys() for host in answers
         }
         for name, file in (item for manifest in self.history for item in manifest.files.items()):
             if name in files and file.host in wanted and file.backup_key == files[name].backup_key:
                 wanted[file.host].add(name)
         if self._host in answers:
-            wanted[self._host] |= files.keys() & set(self._for_the_model(chosen.manifest))
+            wanted[self._host] |= files.keys() & set(self._artifact_files(chosen.manifest))
         orders = self._orders(chosen, wanted)
         self._begin(chosen, await self._nodes.gather_best_effort({host: orders[host] for host in answers}))
 
     async def finish(self, completed: bool, stopped_at: float | None) -> None:
         """Sees the last checkpoint into S3, for as long as the nodes that have it are there."""
-        await self._watching.stop(uploads_too=True)
-        if not self._has_trained and not self._is_settled:
+        await self._watcher.stop(uploads_too=True)
+        if not self._has_trained and not self._is_training_over:
             return
         cluster = self._nodes.cluster
         self.state.trained = None if completed else self.state.trained  # a job that is given these trains for itself
@@ -178,8 +188,8 @@ class CheckpointManager:
             ):
                 await cancel(uploading)
         if not uploading.cancelled() and isinstance(error := uploading.exception(), Exception):
-            self._watching.complain(error)
-        self._announcing.flush()
+            self._watcher.warn_of_error(error)
+        self._announcer.flush()
         newest = self._commits.newest
         if (
             self._plan.resume_from
@@ -193,39 +203,39 @@ class CheckpointManager:
             advice = "Save less or less often, so that an upload fits in the time that a job has to stop."
             self._console.warn(blame_nodes("checkpoint-sync", [], summary, advice=advice))
 
-    def _choose_sync(self, downloaded: Downloaded) -> Sync:
-        kind = {"agent": AgentSync, "sagemaker": SageMakerSync}.get(self._plan.checkpoint_sync, Sync)
+    def _choose_sync(self, downloaded: StoreDownload) -> SyncStrategy:
+        kind = {"agent": AgentSync, "sagemaker": SageMakerSync}.get(self._plan.checkpoint_sync, SyncStrategy)
         sync = kind(self._commits, self.state, self._call, self._host, self._note_uploaded)
         if isinstance(sync, AgentSync) and downloaded.manifest:
             sync.stored, sync.last_number = downloaded.manifest, downloaded.last_number
         if isinstance(sync, SageMakerSync) and self._plan.checkpoint_guard:
-            sync.most_held = math.inf if self._plan.spot else _SMALL if self._plan.restarts else 0
+            sync.max_backup_bytes = math.inf if self._plan.spot else _SMALL_CHECKPOINT if self._plan.restarts else 0
         return sync
 
-    async def _take_in(self, answers: Mapping[str, FinalSnapshot], is_done: bool = False) -> None:
+    async def _apply_snapshots(self, answers: Mapping[str, FinalSnapshot], is_done: bool = False) -> None:
         listings = {host: answer.listing for host, answer in answers.items()}
-        self._too_many = {host: answer.file_count for host, answer in answers.items() if answer.file_count > MOST_FILES}
+        self._too_many = {host: answer.file_count for host, answer in answers.items() if answer.file_count > MAX_FILES}
         times = [answers[host].exited_well_after if host in answers else None for host in self._nodes.cluster.members]
         exited_well_after = 0 if is_done else math.inf if None in times else min(filter(None, times), default=0)
         now = self._clock.now()
 
         def work() -> None:
-            if self._is_new:
-                resume_point.take_in_from_s3(self._commits, listings, self.state.highest)
+            if self._is_first_listing:
+                resume_point.match_inherited_files(self._commits, listings, self.state.highest)
             else:
-                self._watching.observe(listings, now)
+                self._watcher.observe(listings, now)
             self._commits.commit_at_the_end(
-                self._commits.newest.time if self._is_new else time.time(), exited_well_after
+                self._commits.newest.time if self._is_first_listing else time.time(), exited_well_after
             )
 
-        await compute(work, listings)
-        if self._is_new and isinstance(self._sync, SageMakerSync):
+        await run_without_blocking(work, listings)
+        if self._is_first_listing and isinstance(self._sync, SageMakerSync):
             self._sync.inherited_keys = listings[self._host].backups
         self._artifacts += (glob.escape(path) for answer in answers.values() for path in answer.linked_from_model)
-        if not self._is_new:
-            self._announcing.note("checkpoint", self._commits.newest)
-            self._announcing.flush()
-        self._is_new = False
+        if not self._is_first_listing:
+            self._announcer.announce("checkpoint", self._commits.newest)
+            self._announcer.flush()
+        self._is_first_listing = False
         reads = {answer.was_read for answer in answers.values()}
         if self._awaits_reading and (True in reads or None not in reads):
             self._note_reading(True in reads)
@@ -234,43 +244,45 @@ class CheckpointManager:
 
     async def _restore(self, chosen: ResumePoint, wanted: Mapping[str, Collection[str]]) -> None:
         """For the nodes that have anything to do."""
-        orders = {host: its for host, its in self._orders(chosen, wanted).items() if its.lacking or its.prune}
+        orders = {host: order for host, order in self._orders(chosen, wanted).items() if order.lacking or order.prune}
         for host, answer in (await self._nodes.gather(orders)).items():
             self._commits.listings[host] = answer.listing
 
     def _orders(
         self, chosen: ResumePoint, wanted: Mapping[str, Collection[str]] | None, for_training: bool = False
     ) -> dict[str, RestoreCheckpoint]:
-        sparing = chosen.manifest.files or self._commits.newest.own_files
-        due = self._watching.pruning.due(math.inf, sparing) if self._plan.checkpoint_guard else {}
+        keeping = chosen.manifest.files or self._commits.newest.own_files
+        due = self._watcher.pruner.due(math.inf, keeping) if self._plan.checkpoint_guard else {}
         orders = chosen.orders(self._commits.listings, wanted)
-        return {host: replace(its, prune=due.get(host, []), for_training=for_training) for host, its in orders.items()}
+        return {
+            host: replace(order, prune=due.get(host, []), for_training=for_training) for host, order in orders.items()
+        }
 
     def _begin(self, chosen: ResumePoint, answers: Mapping[str, FolderSnapshot]) -> None:
         listings = {host: answer.listing for host, answer in answers.items()}
         self._commits.adopt(chosen.manifest)
         self._commits.begin({**self._commits.listings, **listings})
-        self._watching.pruning.begin(self._commits.listings)
-        self._watching.serials = {host: answer.serial for host, answer in answers.items()}
+        self._watcher.pruner.begin(self._commits.listings)
+        self._watcher.serials = {host: answer.serial for host, answer in answers.items()}
 
-    def _for_the_model(self, manifest: Manifest) -> Collection[str]:
+    def _artifact_files(self, manifest: Manifest) -> Collection[str]:
         named = {name: file for name, file in manifest.files.items() if is_artifact(name, self._artifacts)}
         return named | linked_from(named, manifest.files)
 
     def _note_commit(self) -> None:
-        self._announcing.note("checkpoint", self._commits.newest)
+        self._announcer.announce("checkpoint", self._commits.newest)
 
     def _on_snapshot(self, host: str, answer: FolderSnapshot) -> None:
         if self._awaits_reading and answer.was_read:
             self._note_reading(True)
-        if answer.file_count > MOST_FILES and not self._has_warned:
+        if answer.file_count > MAX_FILES and not self._has_warned:
             self._has_warned = True
             summary = f"{host}: {_too_many(answer.file_count)}, so none is kept, and there can be no restart"
-            self._console.warn(blame_nodes("bad-config", [host], summary, advice=_MANY_FILES))
+            self._console.warn(blame_nodes("bad-config", [host], summary, advice=_TOO_MANY_FILES_ADVICE))
 
     def _note_uploaded(self, manifest: Manifest) -> None:
         self.state.uploaded |= bool(manifest.time)
-        self._announcing.note("uploaded", manifest)
+        self._announcer.announce("uploaded", manifest)
 
     def _note_reading(self, read: bool) -> None:
         self.read, self._awaits_reading = read, False
@@ -278,13 +290,13 @@ class CheckpointManager:
 
 
 def _too_many(count: int) -> str:
-    return f"there are {count} checkpoint files, and at most {MOST_FILES} can be shared between nodes"
+    return f"there are {count} checkpoint files, and at most {MAX_FILES} can be shared between nodes"
 
 
 def _artifacts_among_checkpoints(config: NodeConfig) -> list[str]:
     """As globs within that folder. `*` there also matches a slash, so they match no less than in `artifacts`."""
     folder = f"{config.layout.checkpoints}/"
-    paths = (f"{os.path.normpath(config.folder / each)}/" for each in config.fill(config.plan.artifacts))
+    paths = (f"{os.path.normpath(config.folder / artifact)}/" for artifact in config.fill(config.plan.artifacts))
     return [
         path.removeprefix(folder).replace("**/", "*").rstrip("/") or "*" for path in paths if path.startswith(folder)
     ]

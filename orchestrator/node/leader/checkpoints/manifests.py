@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from orchestrator.contract.checkpoints import WHOLE_FOLDER, Manifest, SavedFile
 from orchestrator.contract.names import natural_key
 from orchestrator.node.checkpoints.filenames import (
-    candidate,
-    is_note,
+    is_informational,
     is_sidecar,
-    lies_in,
+    is_within,
+    resume_match,
     series_of,
     step_of,
 )
@@ -21,12 +21,12 @@ from orchestrator.node.leader.checkpoints.saves import Save
 Files = Mapping[str, SavedFile]
 
 
-class Manifests:
+class ManifestBuilder:
     """Builds the manifests of one job."""
 
     def __init__(self, pattern: str | None, artifacts: Collection[str] = ()) -> None:
         """`artifacts` are globs within the checkpoint folder."""
-        self.spared: set[str] = set()  # steps that the script has kept while it deleted a later one
+        self.retained: set[str] = set()  # steps that the script has kept while it deleted a later one
         self._pattern = pattern
         self._artifacts = artifacts
 
@@ -34,22 +34,24 @@ class Manifests:
         """Whether a save of these files takes the place of the previous checkpoint, or only lies beside it."""
         has_data = not all(map(is_sidecar, previous.own_files))
         if self._pattern:
-            names = [name for name in names if candidate(name, self._pattern)]
-        is_lesser = is_sidecar if has_data else is_note
-        return any(candidate(name, self._pattern) == name or not is_lesser(name) for name in names)
+            names = [name for name in names if resume_match(name, self._pattern)]
+        is_lesser = is_sidecar if has_data else is_informational
+        return any(resume_match(name, self._pattern) == name or not is_lesser(name) for name in names)
 
-    def following(self, previous: Manifest, save: Save, listings: Listings, gone_before: Collection[str]) -> Manifest:
+    def next_manifest(
+        self, previous: Manifest, save: Save, listings: Listings, gone_before: Collection[str]
+    ) -> Manifest:
         """The manifest that commits this save. A deleted file stays in it until it is replaced, or was gone before."""
         number, present = previous.number + 1, {name for listing in listings.values() for name in listing.files}
-        own = self._with_optional_notes(save)
+        own = self._mark_optional_sidecars(save)
         is_new = not save.joins and self.is_checkpoint(own, previous)
-        renewed = {self._series(name) for name in own if name not in save.usual}
-        unchanged = {n: f for n, f in save.usual.items() if n not in own and self._series(n) not in renewed}
+        renewed = {self._series(name) for name in own if name not in save.counterparts}
+        unchanged = {n: f for n, f in save.counterparts.items() if n not in own and self._series(n) not in renewed}
         unchanged = {name: file for name, file in unchanged.items() if name in present}
         joins = save.joins or (0 if is_new else next((file.save for file in unchanged.values()), 0))
         files = {name: file for name, file in previous.files.items() if file.save}
         # Two numbers for each commit: the lower is for steps that were passed over.
-        files |= {n: replace(c.copy.saved_on(c.host), save=2 * number - 1) for n, c in save.earlier.items()}
+        files |= {n: replace(c.info.saved_on(c.host), save=2 * number - 1) for n, c in save.earlier.items()}
         files |= {name: replace(file, save=joins or 2 * number) for name, file in (unchanged | own).items()}
         manifest = replace(previous, number=number, save=2 * number if is_new else previous.save, files=files)
         if is_new:
@@ -58,7 +60,7 @@ class Manifests:
             for name in files.keys() - present - linked.keys():
                 if (
                     name in gone_before
-                    or name in save.usual
+                    or name in save.counterparts
                     or series_of(name) in saved
                     or files[name].backup_key in versions
                 ):
@@ -74,37 +76,37 @@ class Manifests:
             newest[step.lineage] = max(files[name].save, newest.get(step.lineage, 0))
         older = {name for name, step in steps.items() if files[name].save < newest[step.lineage]}
         rest = {name: file for name, file in files.items() if name not in older}
-        copies = (listing.files[name] for listing in listings.values() for name in rest.keys() & listing.files.keys())
-        named = {path for copy in copies for path in copy.mentions} | linked_from(rest, files).keys() | self.spared
-        return {n: f for n, f in files.items() if n in rest or lies_in(n, named) or is_artifact(n, self._artifacts)}
+        infos = (listing.files[name] for listing in listings.values() for name in rest.keys() & listing.files.keys())
+        named = {path for info in infos for path in info.mentions} | linked_from(rest, files).keys() | self.retained
+        return {n: f for n, f in files.items() if n in rest or is_within(n, named) or is_artifact(n, self._artifacts)}
 
     def with_logs(self, manifest: Manifest, listings: Listings) -> Manifest:
         """With the logs as they are now, which belong to no save."""
         files = {name: file for name, file in manifest.files.items() if file.save}
         steps = {step.path for name in files if (step := step_of(name, self._pattern))}
-        for name, (host, copy) in merge(listings).items():
+        for name, (host, info) in merge(listings).items():
             step = step_of(name, self._pattern)
-            if copy.is_log(name, self._pattern) and (not step or step.path in steps or step.path == name):
-                files[name] = copy.saved_on(host)
+            if info.is_log(name, self._pattern) and (not step or step.path in steps or step.path == name):
+                files[name] = info.saved_on(host)
         return replace(manifest, files=files)
 
     def name_of(self, files: Files) -> str:
         """The newest match of `resume.from`, or else the one file or folder that has the weights."""
         data = [name for name in files if not is_sidecar(name) and not files[name].link] or list(files)
-        if matches := [name for name in files if candidate(name, self._pattern)]:
+        if matches := [name for name in files if resume_match(name, self._pattern)]:
             matches = [name for name in matches if not is_sidecar(name)] or matches
             newest = max(matches, key=lambda name: (files[name].written, natural_key(name)))
-            return candidate(newest, self._pattern) or newest
+            return resume_match(newest, self._pattern) or newest
         steps = {step.path for name in data if (step := step_of(name, self._pattern))}
         return os.path.commonpath(list(steps or data)) or WHOLE_FOLDER
 
-    def _with_optional_notes(self, save: Save) -> dict[str, SavedFile]:
+    def _mark_optional_sidecars(self, save: Save) -> dict[str, SavedFile]:
         """A note from before the weights beside it, if it were saved with them, would be there before them again."""
         files = save.files
         began = min((file.written for name, file in files.items() if not is_sidecar(name)), default=None)
         for name, file in files.items():
-            if is_sidecar(name) and candidate(name, self._pattern) != name:
-                as_before = bool(save.joins) or (name in save.usual and save.usual[name].optional)
+            if is_sidecar(name) and resume_match(name, self._pattern) != name:
+                as_before = bool(save.joins) or (name in save.counterparts and save.counterparts[name].optional)
                 files[name] = replace(file, optional=as_before if began is None else file.written < began)
         return files
 
@@ -121,11 +123,11 @@ def linked_from(links: Files, files: Files) -> dict[str, SavedFile]:
     """Those of the files that these links lead to."""
     found: dict[str, SavedFile] = {}
     while targets := {link_target(name, file.link) for name, file in links.items() if file.link}:
-        links = {name: file for name, file in files.items() if name not in found and lies_in(name, targets)}
+        links = {name: file for name, file in files.items() if name not in found and is_within(name, targets)}
         found |= links
     return found
 
 
 def is_artifact(name: str, globs: Collection[str]) -> bool:
     """Whether a glob may match it, or a folder above it."""
-    return any(fnmatchcase(name, each) or fnmatchcase(name, f"{each}/*") for each in globs)
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*") for pattern in globs)

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
-from orchestrator.node.checkpoints.filenames import lies_in, step_of
+from orchestrator.node.checkpoints.filenames import is_within, step_of
 from orchestrator.node.checkpoints.listing import Listing, Listings
 
 
-class Pruning:
+class Pruner:
     """Of what another node has written itself, it deletes only the remains of numbered checkpoints."""
 
     def __init__(self, pattern: str | None) -> None:
@@ -22,32 +22,32 @@ class Pruning:
     def observe(self, listings: Listings, commit: int) -> None:
         for host, listing in listings.items():
             before, self._before[host] = self._before.get(host, Listing()), listing
-            if not listing.is_whole:
+            if not listing.is_complete:
                 continue
             gone = before.files.keys() - listing.files.keys()
             self._files |= {name: (before.files[name].written, commit) for name in gone}
             removed = set(before.folders) - set(listing.folders)
             self._folders |= {path: commit for path in removed if step_of(f"{path}/", self._pattern)}
             # A script that uses a name again has not pruned it.
-            written = [name for name, copy in listing.files.items() if before.files.get(name, ())[:3] != copy[:3]]
+            written = [name for name, info in listing.files.items() if before.files.get(name, ())[:3] != info[:3]]
             for name in (*written, *set(listing.folders) - set(before.folders)):
                 self._files.pop(name, None)
                 while name:
                     self._folders.pop(name, None)
                     name = name.rpartition("/")[0]
 
-    def due(self, before_commit: float, sparing: Collection[str]) -> dict[str, list[str]]:
+    def due(self, before_commit: float, keeping: Collection[str]) -> dict[str, list[str]]:
         """For each node, the files and folders to delete. Each is given once."""
         folders = {path for path, commit in self._folders.items() if commit < before_commit}
-        folders -= {folder for name in sparing if folders for folder in _folders_above(name)}
+        folders -= {folder for name in keeping if folders for folder in _folders_above(name)}
         files = {n: written for n, (written, commit) in self._files.items() if commit < before_commit}
-        files = {name: written for name, written in files.items() if name not in sparing}
+        files = {name: written for name, written in files.items() if name not in keeping}
         self._folders = {path: commit for path, commit in self._folders.items() if path not in folders}
-        self._files = {name: facts for name, facts in self._files.items() if name not in files}
+        self._files = {name: deletion for name, deletion in self._files.items() if name not in files}
         due = {
             host: [
-                *(n for n, copy in listing.files.items() if lies_in(n, folders) or files.get(n) == copy.written),
-                *sorted((path for path in listing.folders if lies_in(path, folders)), reverse=True),
+                *(n for n, info in listing.files.items() if is_within(n, folders) or files.get(n) == info.written),
+                *sorted((path for path in listing.folders if is_within(path, folders)), reverse=True),
             ]
             for host, listing in self._before.items()
             if folders or files

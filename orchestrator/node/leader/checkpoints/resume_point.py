@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from orchestrator.contract.checkpoints import Manifest, SavedFile
 from orchestrator.contract.names import natural_key
 from orchestrator.node.checkpoints.filenames import (
-    candidate,
     is_sidecar,
-    lies_in,
+    is_within,
+    resume_match,
     series_of,
     step_of,
 )
 from orchestrator.node.checkpoints.listing import FileInfo, Listings, merge
-from orchestrator.node.leader.checkpoints.commits import Commits
+from orchestrator.node.leader.checkpoints.commits import CommitLog
 from orchestrator.node.leader.checkpoints.manifests import linked_from
 from orchestrator.node.orders import RestoreCheckpoint
 
@@ -23,7 +23,7 @@ from orchestrator.node.orders import RestoreCheckpoint
 @dataclass(frozen=True)
 class ResumePoint:
     manifest: Manifest = field(default_factory=Manifest)  # each file's host has it, in place or as a backup
-    passed_over: list[str] = field(default_factory=list)  # files of newer saves, which must be out of sight
+    skipped: list[str] = field(default_factory=list)  # files of newer saves, which must be out of sight
 
     def orders(
         self, listings: Listings, wanted: Mapping[str, Collection[str]] | None = None
@@ -33,69 +33,69 @@ class ResumePoint:
         needed = sorted({file.save for file in (own | linked_from(own, files)).values()})
         orders = {}
         for host, listing in listings.items():
-            held = {name for name, copy in listing.files.items() if name in files and copy.holds(files[name])}
-            held |= {
-                name for name, copy in listing.files.items() if name in files and not files[name].save and copy.writes
+            in_place = {name for name, info in listing.files.items() if name in files and info.matches(files[name])}
+            in_place |= {
+                name for name, info in listing.files.items() if name in files and not files[name].save and info.writes
             }
             lacking = {
                 name: file
                 for name, file in files.items()
-                if name not in held and (wanted is None or name in wanted.get(host, ()) or file.host == host)
+                if name not in in_place and (wanted is None or name in wanted.get(host, ()) or file.host == host)
             }
-            stale = [name for name in self.passed_over if name in listing.files and name not in held]
+            stale = [name for name in self.skipped if name in listing.files and name not in in_place]
             orders[host] = RestoreCheckpoint(lacking, needed, quarantine=stale)
         return orders
 
 
-def take_in_from_s3(commits: Commits, listings: Listings, highest: Mapping[str, list[int]]) -> None:
+def match_inherited_files(commits: CommitLog, listings: Listings, highest: Mapping[str, list[int]]) -> None:
     """Tells which of a new container's files are those of its commits, and which are newer."""
-    pattern, best = commits.pattern, merge(listings)
+    pattern, merged = commits.pattern, merge(listings)
 
     def without_time(name: str, file: SavedFile) -> SavedFile:
         timeless = replace(file, written=0)
-        return timeless if name in best and best[name][1].holds(timeless) else file
+        return timeless if name in merged and merged[name][1].matches(timeless) else file
 
     commits.history = [replace(m, files={n: without_time(n, f) for n, f in m.files.items()}) for m in commits.history]
     links = {name for name, file in commits.newest.files.items() if file.link}  # S3 may have copies in their place
     newest = _newest_steps(commits.newest, pattern)
 
-    def is_newer(name: str, copy: FileInfo) -> bool:
-        if copy.written:  # by `prepare`
+    def is_newer(name: str, info: FileInfo) -> bool:
+        if info.written:  # by `prepare`
             return False
         if versions := [manifest.files[name] for manifest in commits.history if name in manifest.files]:
-            return not any(map(copy.holds, versions))
+            return not any(map(info.matches, versions))
         step = step_of(name, pattern)
         # A script may have begun to count again, below what it saved before.
         return not step or step.number > max(newest.get(step.series, ()), tuple(highest.get(step.series, ())))
 
-    newer = {n for n, (_, copy) in best.items() if not lies_in(n, links) and is_newer(n, copy)}
+    newer = {n for n, (_, info) in merged.items() if not is_within(n, links) and is_newer(n, info)}
     commits.begin(listings, newer if commits.newest.name else ())
 
 
-def choose(commits: Commits, order: Sequence[str] = (), avoiding: Collection[str] = ()) -> ResumePoint:
+def choose(commits: CommitLog, order: Sequence[str] = (), avoiding: Collection[str] = ()) -> ResumePoint:
     """The newest commit that is all there, and else the newest save that is not provably damaged.
 
     `order` is what earlier releases recorded of the matches of `resume.from`. `avoiding` are `identity` values.
     """
-    history = [each for each in (commits.draft, *commits.history) if each and each.name]
-    sources = _Sources(commits.listings)
+    history = [commit for commit in (commits.draft, *commits.history) if commit and commit.name]
+    sources = _FileSources(commits.listings)
     for index in reversed(range(len(history))):
         manifest = history[index]
         needed = manifest.own_files | linked_from(manifest.own_files, manifest.files)
-        if identity(manifest) not in avoiding and sources.have(needed):
-            files = _available(history[index::-1], sources)
+        if identity(manifest) not in avoiding and sources.have_all(needed):
+            files = _available_files(history[index::-1], sources)
             chosen = commits.manifests.with_logs(replace(manifest, files=files), commits.listings)
-            return ResumePoint(chosen, _passed_over(commits, chosen, history[index:]))
-    best = merge(commits.listings)
-    committed = ((name, file) for each in history for name, file in each.own_files.items() if not file.optional)
-    short = (name for name, file in committed if name not in best or best[name][1].size < file.size)
+            return ResumePoint(chosen, _skipped_files(commits, chosen, history[index:]))
+    merged = merge(commits.listings)
+    committed = ((name, file) for commit in history for name, file in commit.own_files.items() if not file.optional)
+    short = (name for name, file in committed if name not in merged or merged[name][1].size < file.size)
     incomplete = {step.path for name in short if (step := step_of(name, commits.pattern))}
-    return _by_looks(commits, order, incomplete, avoiding)
+    return _choose_by_inspection(commits, order, incomplete, avoiding)
 
 
-def choose_unguarded(commits: Commits, order: Sequence[str] = ()) -> ResumePoint:
+def choose_unguarded(commits: CommitLog, order: Sequence[str] = ()) -> ResumePoint:
     """The newest save, whatever its state."""
-    return replace(_by_looks(commits, order, None, ()), passed_over=[])
+    return replace(_choose_by_inspection(commits, order, None, ()), skipped=[])
 
 
 def identity(manifest: Manifest) -> str:
@@ -105,7 +105,7 @@ def identity(manifest: Manifest) -> str:
     return str(hash(frozenset((name, files[name].size, files[name].fingerprint, files[name].link) for name in names)))
 
 
-class _Sources:
+class _FileSources:
     """Which node has each version of a file."""
 
     def __init__(self, listings: Listings) -> None:
@@ -115,16 +115,16 @@ class _Sources:
     def host_of(self, name: str, file: SavedFile) -> str | None:
         """The node that wrote it, if that still has it."""
         for host in (file.host, *self._listings):
-            copy = self._listings[host].files.get(name) if host in self._listings else None
-            if (copy and copy.holds(file)) or file.backup_key in self._backups.get(host, ()):
+            info = self._listings[host].files.get(name) if host in self._listings else None
+            if (info and info.matches(file)) or file.backup_key in self._backups.get(host, ()):
                 return host
         return next(iter(self._listings)) if file.link else None
 
-    def have(self, files: Mapping[str, SavedFile]) -> bool:
+    def have_all(self, files: Mapping[str, SavedFile]) -> bool:
         return all(file.optional or self.host_of(name, file) for name, file in files.items())
 
 
-def _available(history: Sequence[Manifest], sources: _Sources) -> dict[str, SavedFile]:
+def _available_files(history: Sequence[Manifest], sources: _FileSources) -> dict[str, SavedFile]:
     """The first manifest's saves, with an earlier one in place of each that is not all there."""
     files: dict[str, SavedFile] = {}
     missing: set[str] = set()
@@ -136,7 +136,7 @@ def _available(history: Sequence[Manifest], sources: _Sources) -> dict[str, Save
             series = set(map(series_of, save))
             if manifest is not history[0] and not (series & missing and files.keys().isdisjoint(save)):
                 continue
-            if sources.have(save):
+            if sources.have_all(save):
                 files |= {n: replace(f, host=host) for n, f in save.items() if (host := sources.host_of(n, f))}
                 missing -= series
             elif manifest is history[0]:
@@ -144,17 +144,17 @@ def _available(history: Sequence[Manifest], sources: _Sources) -> dict[str, Save
     return files
 
 
-def _passed_over(commits: Commits, chosen: Manifest, later: Iterable[Manifest]) -> list[str]:
+def _skipped_files(commits: CommitLog, chosen: Manifest, later: Iterable[Manifest]) -> list[str]:
     """What a script would take for a newer checkpoint, or would find damaged."""
-    pattern, best = commits.pattern, merge(commits.listings)
+    pattern, merged = commits.pattern, merge(commits.listings)
     names = {name for save in commits.saves() for name in (*save.changes, *save.earlier)}
     names |= {name for name, change in commits.changes.items() if step_of(name, pattern)}
     for manifest in later:
         names |= {name for name in manifest.files.keys() - chosen.files.keys() if step_of(name, pattern)}
         names |= manifest.own_files.keys() - chosen.files.keys()
     # Between the chosen step and a later commit, there may be steps that were never committed.
-    numbers = [_newest_steps(each, pattern) for each in (chosen, commits.newest)]
-    for name in best if numbers[0] != numbers[1] else ():
+    numbers = [_newest_steps(commit, pattern) for commit in (chosen, commits.newest)]
+    for name in merged if numbers[0] != numbers[1] else ():
         step = step_of(name, pattern)
         if (
             step
@@ -164,8 +164,8 @@ def _passed_over(commits: Commits, chosen: Manifest, later: Iterable[Manifest]) 
             names.add(name)
     kept = {step.path for name in chosen.files if (step := step_of(name, pattern))}
     steps = {step.path for name in names if (step := step_of(name, pattern))} - kept
-    names |= {name for name in best if lies_in(name, steps)}
-    return sorted(name for name in names if name in best and not best[name][1].is_log(name, pattern))
+    names |= {name for name in merged if is_within(name, steps)}
+    return sorted(name for name in names if name in merged and not merged[name][1].is_log(name, pattern))
 
 
 def _newest_steps(manifest: Manifest, pattern: str | None) -> dict[str, tuple[int, ...]]:
@@ -174,18 +174,18 @@ def _newest_steps(manifest: Manifest, pattern: str | None) -> dict[str, tuple[in
     return {series: number for number, series in steps}
 
 
-def _by_looks(
-    commits: Commits, order: Sequence[str], incomplete: set[str] | None, avoiding: Collection[str]
+def _choose_by_inspection(
+    commits: CommitLog, order: Sequence[str], incomplete: set[str] | None, avoiding: Collection[str]
 ) -> ResumePoint:
     """`incomplete` are the steps that lack a committed file; with None, nothing counts as damaged."""
     pattern = commits.pattern
-    best = {name: held for name, held in merge(commits.listings).items() if not held[1].is_log(name, pattern)}
-    torn = {name for name, (_, copy) in best.items() if copy.condition in ("open", "torn")}
+    merged = {name: entry for name, entry in merge(commits.listings).items() if not entry[1].is_log(name, pattern)}
+    partial = {name for name, (_, info) in merged.items() if info.condition in ("open", "partial")}
     units: dict[str, dict[str, SavedFile]] = defaultdict(dict)  # the steps and matches, and under "" all else
-    for name, (host, copy) in best.items():
+    for name, (host, info) in merged.items():
         step = step_of(name, pattern)
-        units[step.path if step else candidate(name, pattern) or ""][name] = copy.saved_on(host)
-    rest = {name: file for name, file in units.pop("", {}).items() if name not in torn}
+        units[step.path if step else resume_match(name, pattern) or ""][name] = info.saved_on(host)
+    rest = {name: file for name, file in units.pop("", {}).items() if name not in partial}
     position = {path: index for index, path in enumerate(order)}
 
     def age(path: str) -> tuple[object, ...]:
@@ -200,34 +200,36 @@ def _by_looks(
     damaged = {
         path
         for path in paths
-        if incomplete is not None and (path in incomplete or _is_damaged(units[path], before.get(path, {}), torn))
+        if incomplete is not None and (path in incomplete or _is_damaged(units[path], before.get(path, {}), partial))
     }
     steps = {path: step for path in paths if (step := step_of(path, pattern)) and path in units[path]}
     numbers = {steps[path].number for path in damaged & steps.keys()}  # files of one number were saved together
     damaged |= {path for path, step in steps.items() if step.number in numbers}
     while True:
-        whole = {path: {n: f for n, f in units[path].items() if n not in torn} for path in paths if path not in damaged}
-        manifest = _manifest_of(commits, whole, rest)
+        complete = {
+            path: {n: f for n, f in units[path].items() if n not in partial} for path in paths if path not in damaged
+        }
+        manifest = _manifest_of(commits, complete, rest)
         if not manifest.name or identity(manifest) not in avoiding:
             break
-        damaged |= {path for path in whole if not manifest.own_files.keys().isdisjoint(whole[path])}
+        damaged |= {path for path in complete if not manifest.own_files.keys().isdisjoint(complete[path])}
         rest = {name: file for name, file in rest.items() if name not in manifest.own_files}
-    if not manifest.name or (not pattern and all(map(is_sidecar, manifest.own_files)) and torn - _notes(torn)):
+    if not manifest.name or (not pattern and all(map(is_sidecar, manifest.own_files)) and partial - _sidecars(partial)):
         manifest = replace(manifest, name="", save=0, files={n: f for n, f in manifest.files.items() if n in rest})
-    passed_over = torn | {name for path in damaged for name in units[path]}
-    passed_over |= {name for name in best if not lies_in(name, units) and name not in rest}
-    return ResumePoint(commits.manifests.with_logs(manifest, commits.listings), sorted(passed_over))
+    skipped = partial | {name for path in damaged for name in units[path]}
+    skipped |= {name for name in merged if not is_within(name, units) and name not in rest}
+    return ResumePoint(commits.manifests.with_logs(manifest, commits.listings), sorted(skipped))
 
 
-def _is_damaged(files: Mapping[str, SavedFile], before: Mapping[str, SavedFile], torn: set[str]) -> bool:
+def _is_damaged(files: Mapping[str, SavedFile], before: Mapping[str, SavedFile], partial: set[str]) -> bool:
     filled = {series_of(name) for name, file in before.items() if file.size}
-    bad = {name for name, file in files.items() if name in torn or (not file.size and series_of(name) in filled)}
+    bad = {name for name, file in files.items() if name in partial or (not file.size and series_of(name) in filled)}
     # With no earlier one to go back to, weights are worth trying without the note beside them.
-    return bool(bad if before or bad == files.keys() else bad - _notes(bad))
+    return bool(bad if before or bad == files.keys() else bad - _sidecars(bad))
 
 
 def _manifest_of(
-    commits: Commits, units: Mapping[str, Mapping[str, SavedFile]], rest: Mapping[str, SavedFile]
+    commits: CommitLog, units: Mapping[str, Mapping[str, SavedFile]], rest: Mapping[str, SavedFile]
 ) -> Manifest:
     """Takes each step for one save, in the order given, and the other files for one more."""
     pattern, first = commits.pattern, 2 * commits.newest.number + 1
@@ -242,8 +244,8 @@ def _manifest_of(
     for number, save in enumerate(saves, first):
         has_data = not all(map(is_sidecar, save))
         for name, file in save.items():
-            is_note = has_data and is_sidecar(name) and not step_of(name, pattern)
-            files[name] = replace(file, save=number, optional=is_note)
+            is_optional = has_data and is_sidecar(name) and not step_of(name, pattern)
+            files[name] = replace(file, save=number, optional=is_optional)
     checkpoints = [n for n, save in enumerate(saves, first) if commits.manifests.is_checkpoint(save, Manifest())]
     weights = [number for number in checkpoints if not all(map(is_sidecar, saves[number - first]))]
     manifest = Manifest((first + len(saves)) // 2, "", max(weights or checkpoints, default=0), 0, files)
@@ -251,5 +253,5 @@ def _manifest_of(
     return replace(manifest, name=name, files=commits.manifests.still_needed(files, commits.listings))
 
 
-def _notes(names: Iterable[str]) -> set[str]:
+def _sidecars(names: Iterable[str]) -> set[str]:
     return set(filter(is_sidecar, names))

@@ -9,7 +9,7 @@ from orchestrator.contract.names import name_some
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import RankState, blame_nodes
 from orchestrator.diagnosis.restarts import NOTHING_TO_RESUME_FROM, CheckpointProgress
-from orchestrator.node.checkpoints.filenames import candidate, is_sidecar, series_of, step_of
+from orchestrator.node.checkpoints.filenames import is_sidecar, resume_match, series_of, step_of
 from orchestrator.node.failure import JobFailure
 from orchestrator.node.leader.checkpoints.announcer import describe
 from orchestrator.node.leader.checkpoints.manager import CheckpointManager
@@ -20,7 +20,7 @@ _LOADING = re.compile(r"\b_?load(?:_state_dict|_state|_file|_checkpoint|_from_ch
 _AT_ONCE, _LONGEST_LOAD = 0.25, 30.0  # seconds from the last use of a checkpoint file to the death of a rank
 
 
-class Resuming:
+class ResumePolicy:
     def __init__(self, checkpoints: CheckpointManager, pattern: str | None, console: Console) -> None:
         self.choice = ResumePoint()
         self._checkpoints = checkpoints
@@ -28,58 +28,60 @@ class Resuming:
         self._console = console
         self._resumed = ResumePoint()  # by the attempt that ran last
         self._seen: set[str] = set()  # contents that attempts began with
-        self._came_whole = False  # whether the job began with a checkpoint that is not known to be half uploaded
+        self._began_with_checkpoint = (
+            False  # whether the job began with a checkpoint that is not known to be half uploaded
+        )
         self._steps: set[str] = set()
         self._not_loaded: Manifest | None = None  # while the one before it is being tried
 
     async def choose_first(self) -> None:
         checkpoints = self._checkpoints
-        await checkpoints.survey()
+        await checkpoints.refresh_listings()
         self.choice = checkpoints.choose()
         if self.choice.manifest.name:
-            self._came_whole = checkpoints.state.uploaded
+            self._began_with_checkpoint = checkpoints.state.uploaded
             return
         if self._damaged() and checkpoints.state.uploaded:
             raise JobFailure(self._all_damaged(), NOTHING_TO_RESUME_FROM)
-        if names := [each.name for each in checkpoints.history if each.name] or checkpoints.state.order:
+        if names := [commit.name for commit in checkpoints.history if commit.name] or checkpoints.state.order:
             summary = f"{names[-1]} was saved, but no whole checkpoint reached S3, so TRAINING STARTS FROM NOTHING"
             advice = "Keep two checkpoints, or set `checkpoints: {sync: agent}`."
             self._console.warn(blame_nodes("checkpoint-damaged", [], summary, advice=advice))
 
     async def restore(self) -> None:
         self._resumed = chosen = self.choice
-        if chosen.passed_over:
-            self._console.info(f"passing over {name_some(self._units(chosen.passed_over))}")
-        commits = [each for each in self._checkpoints.history if each.name and each.time]
+        if chosen.skipped:
+            self._console.info(f"passing over {name_some(self._checkpoint_paths(chosen.skipped))}")
+        commits = [commit for commit in self._checkpoints.history if commit.name and commit.time]
         if commits and chosen.manifest.name and not chosen.manifest.time:
             summary = f"no committed checkpoint is whole, so {describe(chosen.manifest)} is taken as it is"
             advice = "Its files may be from different saves. Keep two checkpoints, or set `checkpoints: {sync: agent}`."
             self._console.warn(blame_nodes("checkpoint-damaged", [], summary, advice=advice))
         self._seen.add(identity(chosen.manifest))
         await self._checkpoints.restore(chosen)
-        self._steps |= {each.name for each in self._checkpoints.history if step_of(f"{each.name}/", None)}
+        self._steps |= {commit.name for commit in self._checkpoints.history if step_of(f"{commit.name}/", None)}
 
     async def choose_next(self) -> CheckpointProgress:
         """After an attempt has failed."""
         checkpoints, resumed = self._checkpoints, self._resumed.manifest
-        await checkpoints.survey()
+        await checkpoints.refresh_listings()
         self.choice = checkpoints.choose()
         chosen = self.choice.manifest
         is_new = bool(chosen.name) and identity(chosen) not in self._seen
         # The folder may have held only a script's settings, which it has no reason to read.
         is_alike = self._pattern or set(map(series_of, chosen.own_files)) & set(map(series_of, resumed.own_files))
         is_ignored = checkpoints.read is False and is_new and bool(is_alike)
-        is_again = chosen.name in self._steps and len(self._steps) > 1
+        is_repeated_step = chosen.name in self._steps and len(self._steps) > 1
         if is_new or not resumed.name:
             self._not_loaded = None
         elif self._not_loaded:  # the one before did no better
             checkpoints.prefer(self._not_loaded)
             self.choice = checkpoints.choose()
         return CheckpointProgress(
-            is_new and not is_ignored and not is_again, bool(chosen.name), is_ignored, bool(checkpoints.read)
+            is_new and not is_ignored and not is_repeated_step, bool(chosen.name), is_ignored, bool(checkpoints.read)
         )
 
-    async def go_back(self, verdict: Verdict, ranks: Sequence[RankState]) -> str:
+    async def fall_back(self, verdict: Verdict, ranks: Sequence[RankState]) -> str:
         """If the attempt died while loading its checkpoint, chooses the one before, once. Returns the reason, if so."""
         failed, checkpoints = self._resumed, self._checkpoints
         if self._not_loaded or not failed.manifest.name or identity(self.choice.manifest) != identity(failed.manifest):
@@ -90,8 +92,8 @@ class Resuming:
         if not is_named and checkpoints.died_after_reading > (_LONGEST_LOAD if in_a_load else _AT_ONCE):
             return ""
         before = await checkpoints.choose_before(failed)
-        was_never_whole = not failed.manifest.time and not self._came_whole
-        if not before.manifest.name and not was_never_whole:
+        was_never_complete = not failed.manifest.time and not self._began_with_checkpoint
+        if not before.manifest.name and not was_never_complete:
             return ""
         self.choice, self._not_loaded = before, failed.manifest
         earlier = describe(before.manifest) if before.manifest.name != failed.manifest.name else "the save before"
@@ -99,7 +101,9 @@ class Resuming:
 
     def loss(self, after: Verdict) -> Verdict | None:
         """Return a verdict if there have been commits, and none is left."""
-        had_one = self._came_whole or any(each.name and each.time for each in self._checkpoints.history)
+        had_one = self._began_with_checkpoint or any(
+            commit.name and commit.time for commit in self._checkpoints.history
+        )
         if had_one and not self.choice.manifest.name:
             lost = self._all_damaged()
             lost = replace(lost, summary=f"{after.summary}; after that, {lost.summary}", evidence=after.evidence)
@@ -107,15 +111,15 @@ class Resuming:
         return None
 
     def _damaged(self) -> list[str]:
-        names = self.choice.passed_over
+        names = self.choice.skipped
         if self._pattern:
-            return self._units([name for name in names if candidate(name, self._pattern)])
-        return self._units([name for name in names if not is_sidecar(name)])
+            return self._checkpoint_paths([name for name in names if resume_match(name, self._pattern)])
+        return self._checkpoint_paths([name for name in names if not is_sidecar(name)])
 
     def _all_damaged(self) -> Verdict:
-        names = self._damaged() or [each.name for each in self._checkpoints.history if each.name]
+        names = self._damaged() or [commit.name for commit in self._checkpoints.history if commit.name]
         return blame_nodes("checkpoint-damaged", [], f"no checkpoint is whole: {name_some(names)}")
 
-    def _units(self, names: Sequence[str]) -> list[str]:
+    def _checkpoint_paths(self, names: Sequence[str]) -> list[str]:
         steps = ((name, step_of(name, self._pattern)) for name in names)
-        return sorted({step.path if step else candidate(name, self._pattern) or name for name, step in steps})
+        return sorted({step.path if step else resume_match(name, self._pattern) or name for name, step in steps})

@@ -9,19 +9,19 @@ from collections.abc import Collection, Mapping
 
 from orchestrator.contract.checkpoints import STATE_KEY, Manifest, SavedFile
 from orchestrator.node.checkpoints import messages
-from orchestrator.node.leader.checkpoints.sync import Sync, backup_keys, by_host, saved_files
+from orchestrator.node.leader.checkpoints.sync import SyncStrategy, backup_keys, by_host, saved_files
 from orchestrator.node.link.calls import call_each
 
-_STATE_AT_THE_LATEST = 5.0
-_CLOCKS_DIFFER_BY = 0.2
+_MAX_STATE_DELAY = 5.0
+_CLOCK_SKEW = 0.2
 
 
-class SageMakerSync(Sync):
-    most_held = 0.0  # bytes of a checkpoint that are worth a second upload
+class SageMakerSync(SyncStrategy):
+    max_backup_bytes = 0.0  # bytes of a checkpoint that are worth a second upload
     inherited_keys: Collection[str] = ()
-    _held = _sending = _uploaded = Manifest()
+    _backup_in_s3 = _backup_uploading = _uploaded = Manifest()
     _uploaded_saves: frozenset[int] = frozenset()
-    _listed: Collection[int] = ()  # the commits of the last state that is in S3
+    _commits_in_s3: Collection[int] = ()  # the commits of the last state that is in S3
     _written_at = float("-inf")
     _is_synced = True
 
@@ -30,33 +30,37 @@ class SageMakerSync(Sync):
         await self._renew_state()
         if not newest.name:
             return False
-        is_alone = self._is_alone(newest)
+        needs_backup = self._needs_backup(newest)
         if (
-            is_alone
-            and not self._sending.name
+            needs_backup
+            and not self._backup_uploading.name
             and backed_up.name
-            and backup_keys([backed_up]) != backup_keys([self._held])
+            and backup_keys([backed_up]) != backup_keys([self._backup_in_s3])
         ):
             self.in_use = [backed_up]
-            if await self._hold(backed_up):
-                self._sending = backed_up
+            if await self._back_up_in_synced_folder(backed_up):
+                self._backup_uploading = backed_up
             self.in_use = []
-        sending = {file.backup_key: file for file in saved_files(self._sending).values()}
-        if self._sending.number in self._listed and await self._are_uploaded(sending):
-            self._held, self._sending, self.inherited_keys = self._sending, Manifest(), ()
-            await self._hold(Manifest())
-            self._note_uploaded(self._held)
-        if self._uploaded is not newest and newest.number in self._listed and await self._is_uploaded(newest):
+        backup_files = {file.backup_key: file for file in saved_files(self._backup_uploading).values()}
+        if self._backup_uploading.number in self._commits_in_s3 and await self._are_uploaded(backup_files):
+            self._backup_in_s3, self._backup_uploading, self.inherited_keys = self._backup_uploading, Manifest(), ()
+            await self._back_up_in_synced_folder(Manifest())
+            self._note_uploaded(self._backup_in_s3)
+        if self._uploaded is not newest and newest.number in self._commits_in_s3 and await self._is_uploaded(newest):
             self._uploaded, self._uploaded_saves = newest, self._uploaded_saves | {newest.save}
             self._note_uploaded(newest)
-        if self._uploaded is newest and not is_alone and (self._held.name or self._sending.name or self.inherited_keys):
-            await self._release()
-        return self._uploaded is not newest or bool(self._sending.name)
+        if (
+            self._uploaded is newest
+            and not needs_backup
+            and (self._backup_in_s3.name or self._backup_uploading.name or self.inherited_keys)
+        ):
+            await self._drop_backups()
+        return self._uploaded is not newest or bool(self._backup_uploading.name)
 
     async def finish(self, hosts: Collection[str], completed: bool) -> None:
         newest = self._commits.newest
         wait_for_sync = dict.fromkeys(hosts, messages.WaitForSync())
-        await self._write_state(self._to_list(), is_last=True, completed=completed)
+        await self._write_state(self._commits_for_state(), is_last=True, completed=completed)
         is_synced = await call_each(self._call, wait_for_sync)
         if not newest.name or len(hosts) < len(self._commits.listings):
             return
@@ -64,46 +68,50 @@ class SageMakerSync(Sync):
             await call_each(self._call, wait_for_sync)
         if any(is_synced.values()) and await self._is_uploaded(newest):
             self._note_uploaded(newest)
-            if completed or self.most_held < math.inf:  # on spot, a stop may be an interruption
-                await self._release()
-                await self._write_state(self._to_list(), is_last=True, completed=completed)
+            if completed or self.max_backup_bytes < math.inf:  # on spot, a stop may be an interruption
+                await self._drop_backups()
+                await self._write_state(self._commits_for_state(), is_last=True, completed=completed)
 
-    def _to_list(self) -> list[Manifest]:
-        manifests = {each.number: each for each in (self._held, self._sending, *self._commits.history) if each.number}
+    def _commits_for_state(self) -> list[Manifest]:
+        manifests = {
+            commit.number: commit
+            for commit in (self._backup_in_s3, self._backup_uploading, *self._commits.history)
+            if commit.number
+        }
         return [manifests[number] for number in sorted(manifests)]
 
     async def _renew_state(self) -> None:
         """Not while the last is on its way, or frequent saves would keep every one of them from arriving."""
-        written = [each.number for each in self._written.commits] if self._written else []
-        if self._listed != written and await self._are_uploaded({STATE_KEY: SavedFile(0, 0, host=self._leader)}):
-            self._listed = written
+        written = [commit.number for commit in self._written.commits] if self._written else []
+        if self._commits_in_s3 != written and await self._are_uploaded({STATE_KEY: SavedFile(0, 0, host=self._leader)}):
+            self._commits_in_s3 = written
         now = asyncio.get_running_loop().time()
-        is_due = self._listed == written or now > self._written_at + _STATE_AT_THE_LATEST
-        if is_due and await self._write_state(self._to_list()):
+        is_due = self._commits_in_s3 == written or now > self._written_at + _MAX_STATE_DELAY
+        if is_due and await self._write_state(self._commits_for_state()):
             self._written_at = now
 
-    def _is_alone(self, newest: Manifest) -> bool:
-        if sum(file.size for file in saved_files(newest).values()) > self.most_held:
+    def _needs_backup(self, newest: Manifest) -> bool:
+        if sum(file.size for file in saved_files(newest).values()) > self.max_backup_bytes:
             return False
-        earlier = [each for each in self._commits.history[:-1] if each.save in self._uploaded_saves]
-        return not any(self._is_in_place(each.own_files) for each in earlier)
+        earlier = [commit for commit in self._commits.history[:-1] if commit.save in self._uploaded_saves]
+        return not any(self._is_in_place(commit.own_files) for commit in earlier)
 
     def _is_in_place(self, files: Mapping[str, SavedFile]) -> bool:
         listings = self._commits.listings
-        copies = ((listings[f.host].files.get(n) if f.host in listings else None, f) for n, f in files.items())
-        return all(copy and copy.holds(file) for copy, file in copies)
+        infos = ((listings[f.host].files.get(n) if f.host in listings else None, f) for n, f in files.items())
+        return all(info and info.matches(file) for info, file in infos)
 
-    async def _hold(self, manifest: Manifest) -> bool:
+    async def _back_up_in_synced_folder(self, manifest: Manifest) -> bool:
         shares = by_host(saved_files(manifest))
-        retaining = [*backup_keys([self._held, self._sending, manifest]), *self.inherited_keys]
+        retaining = [*backup_keys([self._backup_in_s3, self._backup_uploading, manifest]), *self.inherited_keys]
         calls = {
             host: messages.BackUpInSyncedFolder(shares.get(host, {}), retaining) for host in self._commits.listings
         }
         return all((await call_each(self._call, calls)).values())
 
-    async def _release(self) -> None:
-        self._held, self._sending, self.inherited_keys = Manifest(), Manifest(), ()
-        await self._hold(Manifest())
+    async def _drop_backups(self) -> None:
+        self._backup_in_s3, self._backup_uploading, self.inherited_keys = Manifest(), Manifest(), ()
+        await self._back_up_in_synced_folder(Manifest())
 
     async def _is_uploaded(self, manifest: Manifest) -> bool:
         """All nodes upload to the same keys, so a node's older copy may arrive after the owner's."""
@@ -121,12 +129,12 @@ class SageMakerSync(Sync):
         if (times := await self._upload_times(names)) is None:
             return False
         again: dict[str, list[str]] = {}
-        for host, its in times.items():
-            for name, uploaded_at in its.items():
+        for host, host_names in times.items():
+            for name, uploaded_at in host_names.items():
                 owner = files[name].host
-                if host != owner and uploaded_at and uploaded_at + _CLOCKS_DIFFER_BY > times[owner][name]:
+                if host != owner and uploaded_at and uploaded_at + _CLOCK_SKEW > times[owner][name]:
                     again.setdefault(owner, []).append(name)
-        await call_each(self._call, {host: messages.UploadAgain(its) for host, its in again.items()})
+        await call_each(self._call, {host: messages.UploadAgain(host_names) for host, host_names in again.items()})
         return not again
 
     async def _are_uploaded(self, files: Mapping[str, SavedFile]) -> bool:
@@ -135,7 +143,7 @@ class SageMakerSync(Sync):
     async def _upload_times(self, names: Mapping[str, list[str]]) -> dict[str, dict[str, float]] | None:
         """None until all are uploaded. Where nothing syncs the folder, there is nothing to wait for."""
         answers = await call_each(
-            self._call, {host: messages.GetUploadTimes(its) for host, its in names.items() if its}
+            self._call, {host: messages.GetUploadTimes(host_names) for host, host_names in names.items() if host_names}
         )
         self._is_synced = any(answer.is_synced for answer in answers.values()) if answers else self._is_synced
         if not self._is_synced:

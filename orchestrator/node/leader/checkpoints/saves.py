@@ -10,20 +10,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.contract.checkpoints import SavedFile
-from orchestrator.node.checkpoints.filenames import candidate, is_sidecar, series_of, step_of
+from orchestrator.node.checkpoints.filenames import is_sidecar, resume_match, series_of, step_of
 from orchestrator.node.checkpoints.listing import FileInfo
 
 _WRITTEN_AT_ONCE = 4096  # a file this small is empty or whole
 _LEFT_OPEN_AFTER = 5.0
 _SLOWEST_REPORT = 10.0
-_ROUNDS_TO_PART_STEPS = 4
+_ROUNDS_TO_SPLIT_OFF_STEPS = 4
 
 
 class Change(NamedTuple):
     """A file that differs from the last commit."""
 
     host: str
-    copy: FileInfo
+    info: FileInfo
     writes: int  # since then
     first_seen: float
     last_seen: float  # when it last changed, on any node
@@ -36,7 +36,9 @@ class Save:
 
     changes: dict[str, Change]  # of a numbered series, only the newest step
     earlier: dict[str, Change] = field(default_factory=dict)  # the steps before that one, which were never committed
-    usual: dict[str, SavedFile] = field(default_factory=dict)  # its counterparts in the last commit, if it has any
+    counterparts: dict[str, SavedFile] = field(
+        default_factory=dict
+    )  # its counterparts in the last commit, if it has any
     rounds: dict[str, float] = field(default_factory=dict)  # how often each of those has been saved since
     deleted_at: float = 0  # when the last of its files went again
     joins: int = 0  # the committed save that these files are a late part of
@@ -48,14 +50,14 @@ class Save:
 
     @property
     def files(self) -> dict[str, SavedFile]:
-        return {name: change.copy.saved_on(change.host) for name, change in self.changes.items()}
+        return {name: change.info.saved_on(change.host) for name, change in self.changes.items()}
 
     @property
     def last_change(self) -> float:
         return max(self.deleted_at, *(change.last_seen for change in self.changes.values()))
 
 
-class Saves:
+class SaveGrouper:
     def __init__(self, pattern: str | None) -> None:
         self._pattern = pattern
         self._writes: dict[str, int] = {}  # since the last commit, even of files that are deleted now
@@ -64,18 +66,18 @@ class Saves:
         # By series and number, the files seen in each step since the last commit, even if it has been pruned since.
         self._steps: dict[str, dict[tuple[int, ...], set[str]]] = defaultdict(dict)
 
-    def note(self, changes: Mapping[str, Change], now: float) -> None:
-        for name in sorted(changes, key=lambda name: (changes[name].first_seen, changes[name].copy.written, name)):
+    def observe(self, changes: Mapping[str, Change], now: float) -> None:
+        for name in sorted(changes, key=lambda name: (changes[name].first_seen, changes[name].info.written, name)):
             self._writes[name] = changes[name].writes
             if changes[name].finished:
-                self._sizes[series_of(name), changes[name].copy.size].add(changes[name].copy.written)
+                self._sizes[series_of(name), changes[name].info.size].add(changes[name].info.written)
             if step := step_of(name, self._pattern):
                 self._steps[step.series].setdefault(step.number, set()).add(name)
         self._deleted_at = {name: self._deleted_at.get(name, now) for name in self._writes.keys() - changes.keys()}
         for series, steps in self._steps.items():
             while len(steps) > 1 and changes.keys().isdisjoint(steps[next(reversed(steps))]):
                 steps.popitem()  # the script has deleted it again
-            if not any(changes[name].copy.written for names in steps.values() for name in names if name in changes):
+            if not any(changes[name].info.written for names in steps.values() for name in names if name in changes):
                 self._steps[series] = dict(sorted(steps.items()))  # from S3, which keeps no order
 
     def forget(self, save: Save) -> None:
@@ -92,15 +94,17 @@ class Saves:
 
     def find(self, changes: Mapping[str, Change], committed: Mapping[str, SavedFile]) -> Iterator[Save]:
         """Each save as it stands, and then without its newest step, which may have only just begun."""
-        for usual, own in self._by_counterparts(changes, committed):
+        for counterparts, own in self._group_by_counterparts(changes, committed):
             steps = {series: list(self._steps[series]) for series in self._series(own)}
-            yield from self._parts(usual, own, steps)
+            yield from self._split_into_saves(counterparts, own, steps)
             if len(longest := max(steps.values(), key=len) if steps else []) > 1:
-                yield from self._parts(
-                    usual, own, {s: [n for n in its if n != longest[-1]] for s, its in steps.items()}
+                yield from self._split_into_saves(
+                    counterparts,
+                    own,
+                    {s: [n for n in step_numbers if n != longest[-1]] for s, step_numbers in steps.items()},
                 )
 
-    def _by_counterparts(
+    def _group_by_counterparts(
         self, changes: Mapping[str, Change], committed: Mapping[str, SavedFile]
     ) -> Iterator[tuple[dict[str, SavedFile], dict[str, Change]]]:
         members: dict[int, dict[str, SavedFile]] = defaultdict(dict)
@@ -125,19 +129,19 @@ class Saves:
                     del new[name]
         return ((members.get(save, {}), grouped[save]) for save in sorted(grouped))
 
-    def _parts(
-        self, usual: dict[str, SavedFile], changes: dict[str, Change], steps: Mapping[str, list[tuple[int, ...]]]
+    def _split_into_saves(
+        self, counterparts: dict[str, SavedFile], changes: dict[str, Change], steps: Mapping[str, list[tuple[int, ...]]]
     ) -> Iterator[Save]:
-        newest, earlier, numbers = {}, {}, {series: set(its) for series, its in steps.items()}
+        newest, earlier, numbers = {}, {}, {series: set(step_numbers) for series, step_numbers in steps.items()}
         for name, change in changes.items():
             step = step_of(name, self._pattern)
             if not step or [step.number] == steps[step.series][-1:]:
                 newest[name] = change
             elif step.number in numbers[step.series]:
                 earlier[name] = change
-        expected = usual or self._first_of_their_kind(newest, steps)
-        rounds = self._rounds(expected, newest, steps)
-        parts = self._part_by_rounds(rounds, expected, newest)
+        expected = counterparts or self._expected_of_first_save(newest, steps)
+        rounds = self._count_rounds(expected, newest, steps)
+        parts = self._split_by_rounds(rounds, expected, newest)
         part_of = {name: index for index, part in enumerate(parts) for name in part}
         by_series = {self._series_of(name): index for name, index in part_of.items()}
         for index, part in enumerate(parts):
@@ -149,20 +153,27 @@ class Saves:
             if not own:
                 continue
             before = {n: c for n, c in earlier.items() if by_series.get(self._series_of(n), len(parts) - 1) == index}
-            save = Save(own, before, {name: usual[name] for name in part if usual}, {n: rounds[n] for n in part})
+            save = Save(
+                own, before, {name: counterparts[name] for name in part if counterparts}, {n: rounds[n] for n in part}
+            )
             save.deleted_at = max((self._deleted_at.get(name, 0) for name in part), default=0)
             needed = {name: expected[name] for name in part if not expected[name].optional}
             counts = {rounds[name] for name in needed}
             # With no commit to go by, it takes a second round to show what a save consists of.
             rewrites = {own[name].writes for name in needed.keys() & own.keys()}
             is_even = (
-                len(rewrites) <= 1 and len(counts) == 1 and min(counts) % 1 == 0 and min(counts) >= (1 if usual else 2)
+                len(rewrites) <= 1
+                and len(counts) == 1
+                and min(counts) % 1 == 0
+                and min(counts) >= (1 if counterparts else 2)
             )
-            is_there = not usual or all(name not in self._deleted_at or step_of(name, self._pattern) for name in needed)
-            save.complete = is_even and is_there and save.finished and self._are_whole(own, needed)
+            is_there = not counterparts or all(
+                name not in self._deleted_at or step_of(name, self._pattern) for name in needed
+            )
+            save.complete = is_even and is_there and save.finished and self._seem_complete(own, needed)
             yield save
 
-    def _first_of_their_kind(
+    def _expected_of_first_save(
         self, newest: Mapping[str, Change], steps: Mapping[str, list[tuple[int, ...]]]
     ) -> dict[str, SavedFile]:
         """What to expect of a first save: its own files, and in a series those of the fullest step so far."""
@@ -171,18 +182,21 @@ class Saves:
             steps_so_far = [self._steps[series][number] for number in numbers]
             fullest = max(steps_so_far, key=len) if numbers else set()
             names += fullest
-        times = {name: change.copy.written for name, change in newest.items()}
+        times = {name: change.info.written for name, change in newest.items()}
         began = min((time for name, time in times.items() if not is_sidecar(name)), default=0)
         return {n: SavedFile(-1, 0, optional=is_sidecar(n) and times.get(n, began) < began) for n in names}
 
-    def _rounds(
-        self, usual: Mapping[str, SavedFile], newest: Mapping[str, Change], steps: Mapping[str, list[tuple[int, ...]]]
+    def _count_rounds(
+        self,
+        counterparts: Mapping[str, SavedFile],
+        newest: Mapping[str, Change],
+        steps: Mapping[str, list[tuple[int, ...]]],
     ) -> dict[str, float]:
-        needed = Counter(series_of(name) for name, file in usual.items() if not file.optional)
+        needed = Counter(series_of(name) for name, file in counterparts.items() if not file.optional)
         written = Counter(map(series_of, newest))
-        renamed = Counter(series_of(name) for name in newest if name not in usual)
+        renamed = Counter(series_of(name) for name in newest if name not in counterparts)
         rounds: dict[str, float] = {}
-        for name in usual:
+        for name in counterparts:
             series = series_of(name)
             if step := step_of(name, self._pattern):
                 rounds[name] = max(len(steps.get(step.series, ())) - (written[series] < needed[series]) / 2, 0)
@@ -192,13 +206,15 @@ class Saves:
                 rounds[name] = self._writes[name]
         return rounds
 
-    def _part_by_rounds(
-        self, rounds: Mapping[str, float], usual: Mapping[str, SavedFile], changes: Mapping[str, Change]
+    def _split_by_rounds(
+        self, rounds: Mapping[str, float], counterparts: Mapping[str, SavedFile], changes: Mapping[str, Change]
     ) -> list[list[str]]:
         def is_left_behind(behind: list[str], ahead: list[str]) -> bool:
             """A node may only be slow to report, unless it has also reported one of the files that are ahead."""
-            hosts = [{(changes.get(n) or usual[n]).host for n in names} - {""} for names in (behind, ahead)]
-            is_gone = any(name in self._deleted_at and usual[name].size >= 0 for name in behind)  # so its count is old
+            hosts = [{(changes.get(n) or counterparts[n]).host for n in names} - {""} for names in (behind, ahead)]
+            is_gone = any(
+                name in self._deleted_at and counterparts[name].size >= 0 for name in behind
+            )  # so its count is old
             if hosts[0] <= hosts[1] and not is_gone and set(map(series_of, behind)).isdisjoint(map(series_of, ahead)):
                 return True
             seconds = max((changes[n].last_seen - changes[n].first_seen for n in ahead if n in changes), default=0)
@@ -209,7 +225,7 @@ class Saves:
             if not parts or (rounds[name] - rounds[parts[-1][-1]] >= 2 and is_left_behind(parts[-1], names[index:])):
                 parts.append([])
             parts[-1].append(name)
-        if max(rounds.values(), default=0) < _ROUNDS_TO_PART_STEPS:
+        if max(rounds.values(), default=0) < _ROUNDS_TO_SPLIT_OFF_STEPS:
             return parts
         # A step that was pruned before any look saw it leaves its series one round behind for good.
         halves = (
@@ -221,7 +237,7 @@ class Saves:
 
     def _folder_of(self, name: str) -> str:
         """The folder above it that `resume.from` matches, in which all belongs together."""
-        path = candidate(name, self._pattern)
+        path = resume_match(name, self._pattern)
         return f"{path}/" if path and path != name else ""
 
     def _series(self, names: Iterable[str]) -> set[str]:
@@ -232,16 +248,16 @@ class Saves:
         step = step_of(name, self._pattern)
         return step.series if step else series_of(name)
 
-    def _are_whole(self, changes: Mapping[str, Change], usual: Mapping[str, SavedFile]) -> bool:
+    def _seem_complete(self, changes: Mapping[str, Change], counterparts: Mapping[str, SavedFile]) -> bool:
         """A file of unknown format that a kill may have closed must be as long as its counterpart."""
-        sizes = {(series_of(name), file.size) for name, file in usual.items() if file.size >= 0}
+        sizes = {(series_of(name), file.size) for name, file in counterparts.items() if file.size >= 0}
         sizes = sizes or {(series, size) for (series, size), times in self._sizes.items() if size and len(times) > 1}
-        needed = set(map(series_of, usual))
+        needed = set(map(series_of, counterparts))
         large = {series for series, size in (*sizes, *self._sizes) if size >= _WRITTEN_AT_ONCE}
         return all(
-            change.copy.condition == "closed"
-            or (series_of(name), change.copy.size) in sizes
-            or (0 < change.copy.size < _WRITTEN_AT_ONCE and series_of(name) not in large)
+            change.info.condition == "closed"
+            or (series_of(name), change.info.size) in sizes
+            or (0 < change.info.size < _WRITTEN_AT_ONCE and series_of(name) not in large)
             or (series_of(name) not in needed and is_sidecar(name))
             for name, change in changes.items()
         )

@@ -7,14 +7,14 @@ from dataclasses import replace
 from orchestrator.contract.checkpoints import Manifest, SavedFile
 from orchestrator.node.checkpoints import messages
 from orchestrator.node.checkpoints.state import CheckpointState
-from orchestrator.node.leader.checkpoints.commits import Commits
+from orchestrator.node.leader.checkpoints.commits import CommitLog
 from orchestrator.node.link.calls import Caller
 
 
-class Sync:
+class SyncStrategy:
     def __init__(
         self,
-        commits: Commits,
+        commits: CommitLog,
         state: CheckpointState,
         call: Caller,
         leader: str,

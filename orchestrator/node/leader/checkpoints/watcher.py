@@ -12,10 +12,10 @@ from orchestrator.diagnosis.evidence import blame_nodes
 from orchestrator.node.checkpoints import messages
 from orchestrator.node.checkpoints.listing import Listing, Listings
 from orchestrator.node.failure import JobFailure
-from orchestrator.node.leader.checkpoints.collective_progress import CollectiveProgress, none_waits
-from orchestrator.node.leader.checkpoints.commits import Commits
-from orchestrator.node.leader.checkpoints.pruner import Pruning
-from orchestrator.node.leader.checkpoints.sync import Sync, backup_keys, by_host, saved_files
+from orchestrator.node.leader.checkpoints.collective_progress import CollectiveProgress, no_rank_waits
+from orchestrator.node.leader.checkpoints.commits import CommitLog
+from orchestrator.node.leader.checkpoints.pruner import Pruner
+from orchestrator.node.leader.checkpoints.sync import SyncStrategy, backup_keys, by_host, saved_files
 from orchestrator.node.leader.cluster import Cluster
 from orchestrator.node.link.calls import Caller, call_each
 from orchestrator.node.log.console import Console
@@ -24,10 +24,10 @@ from orchestrator.node.system.clock import Clock, Wakeup, cancel
 _MANY_FILES = 1000
 _BUSY, _IDLE, _AFTER_AN_ERROR = 0.2, 1.0, 5.0
 
-Duty = Callable[[], Awaitable[float]]  # it returns how long it can wait for news
+_Round = Callable[[], Awaitable[float]]  # it returns how long it can wait for news
 
 
-async def compute(work: Callable[[], None], listings: Listings) -> None:
+async def run_without_blocking(work: Callable[[], None], listings: Listings) -> None:
     """With many files, in a thread, or the nodes would take the leader for lost. It is never left half done."""
     if sum(len(listing.files) for listing in listings.values()) < _MANY_FILES:
         return work()
@@ -38,12 +38,12 @@ async def compute(work: Callable[[], None], listings: Listings) -> None:
         await asyncio.wait([working])
 
 
-class Watching:
+class SaveWatcher:
     def __init__(
         self,
         plan: Plan,
-        commits: Commits,
-        sync: Sync,
+        commits: CommitLog,
+        sync: SyncStrategy,
         cluster: Cluster,
         call: Caller,
         console: Console,
@@ -51,9 +51,9 @@ class Watching:
         on_snapshot: Callable[[str, messages.FolderSnapshot], None],
         on_commit_check: Callable[[], None],
     ) -> None:
-        self.pruning = Pruning(plan.resume_from)
+        self.pruner = Pruner(plan.resume_from)
         self.serials: dict[str, int] = {}
-        self._guards = plan.checkpoint_guard
+        self._guard = plan.checkpoint_guard
         self._commits = commits
         self._sync = sync
         self._cluster = cluster
@@ -62,31 +62,33 @@ class Watching:
         self._clock = clock
         self._on_snapshot = on_snapshot
         self._on_commit_check = on_commit_check
-        self._news: dict[str, Listing] = {}
+        self._new_listings: dict[str, Listing] = {}
         self._collectives = CollectiveProgress()
-        self._asked = Manifest()  # the last that the nodes were asked to keep
+        self._last_requested = Manifest()  # the last that the nodes were asked to keep
         self._backed_up = Manifest()  # the last that may be uploaded
         self._kept: list[Manifest] = []  # the last two that they could
-        self._bells: dict[Duty, Wakeup] = {duty: Wakeup() for duty in (self._commit, self._keep, self._upload)}
+        self._wakeups: dict[_Round, Wakeup] = {
+            run_round: Wakeup() for run_round in (self._commit, self._back_up_and_prune, self._upload)
+        }
         self._tasks: list[asyncio.Task[None]] = []
         self._uploading: asyncio.Task[None] | None = None
-        self._errors: set[str] = set()
+        self._warned_causes: set[str] = set()
 
     def start(self) -> None:
-        self._collectives, self._news = CollectiveProgress(), {}
-        duties: list[Duty] = [
-            *(partial(self._listen, host) for host in self._cluster.members),
+        self._collectives, self._new_listings = CollectiveProgress(), {}
+        rounds: list[_Round] = [
+            *(partial(self._receive_listing, host) for host in self._cluster.members),
             self._commit,
-            self._keep,
+            self._back_up_and_prune,
         ]
-        self._tasks = [asyncio.create_task(self._repeat(duty)) for duty in duties]
+        self._tasks = [asyncio.create_task(self._repeat(run_round)) for run_round in rounds]
         self.upload()
 
     def upload(self, newest: Manifest | None = None) -> None:
         """Uploads go on between attempts, and during `finalize`."""
         self._backed_up = newest or self._backed_up
         self._uploading = self._uploading or asyncio.create_task(self._repeat(self._upload))
-        self._bells[self._upload].set()
+        self._wakeups[self._upload].set()
 
     async def stop(self, uploads_too: bool = False) -> None:
         for task in (*self._tasks, self._uploading if uploads_too else None):
@@ -95,9 +97,9 @@ class Watching:
 
     def observe(self, listings: dict[str, Listing], now: float) -> None:
         self._commits.observe(listings, now)
-        self.pruning.observe(listings, self._commits.newest.save)
+        self.pruner.observe(listings, self._commits.newest.save)
 
-    def complain(self, error: Exception) -> None:
+    def warn_of_error(self, error: Exception) -> None:
         """Trouble with backups or uploads must not end a healthy job."""
         if isinstance(error, JobFailure):
             verdict = error.verdict
@@ -105,56 +107,56 @@ class Watching:
             summary = f"the agent could not look after the checkpoints: {type(error).__name__}: {error}"
             evidence = traceback.format_exception(error)[-3:]
             verdict = blame_nodes("unknown", [], summary, evidence, "Please report this, with the log.")
-        if verdict.cause not in self._errors:
-            self._errors.add(verdict.cause)
+        if verdict.cause not in self._warned_causes:
+            self._warned_causes.add(verdict.cause)
             self._console.warn(verdict)
 
-    async def _repeat(self, duty: Duty) -> None:
-        wakeup = self._bells.get(duty, Wakeup())
+    async def _repeat(self, run_round: _Round) -> None:
+        wakeup = self._wakeups.get(run_round, Wakeup())
         while True:
             try:
-                await wakeup.wait(await duty())
+                await wakeup.wait(await run_round())
             except Exception as error:
-                self.complain(error)
+                self.warn_of_error(error)
                 await asyncio.sleep(_AFTER_AN_ERROR)
 
-    async def _listen(self, host: str) -> float:
+    async def _receive_listing(self, host: str) -> float:
         if snapshot := await self._call(host, messages.WaitForChange(after=self.serials.get(host, 0))):
-            self.serials[host], self._news[host] = snapshot.serial, snapshot.listing
+            self.serials[host], self._new_listings[host] = snapshot.serial, snapshot.listing
             self._on_snapshot(host, snapshot)
-            self._bells[self._commit].set()
+            self._wakeups[self._commit].set()
         return 0
 
     async def _commit(self) -> float:
         commits, began, ranks = self._commits, time.process_time(), self._cluster.ranks()
-        now, news, self._news = self._clock.now(), self._news, {}
+        now, new_listings, self._new_listings = self._clock.now(), self._new_listings, {}
         trained_since = self._collectives.trained_since(ranks, now)
 
         def work() -> None:
-            if news:
-                self.observe(news, now)
+            if new_listings:
+                self.observe(new_listings, now)
             if commits.changes:
-                commits.commit(now, trained_since, none_waits(ranks), time.time())
+                commits.commit(now, trained_since, no_rank_waits(ranks), time.time())
 
-        await compute(work, {**commits.listings, **news})
-        self._bells[self._keep].set()
+        await run_without_blocking(work, {**commits.listings, **new_listings})
+        self._wakeups[self._back_up_and_prune].set()
         self._on_commit_check()
         await asyncio.sleep(min(4 * (time.process_time() - began), _AFTER_AN_ERROR))  # the ranks need the cores
         return _BUSY if commits.changes else _IDLE
 
-    async def _keep(self) -> float:
+    async def _back_up_and_prune(self) -> float:
         commits = self._commits
         newest = commits.draft or commits.newest
-        if newest == self._asked:
+        if newest == self._last_requested:
             return _IDLE
-        if self._guards:
+        if self._guard:
             if await self._back_up(newest):
-                self._kept = [*(each for each in self._kept if each.save != newest.save), newest][-2:]
+                self._kept = [*(kept for kept in self._kept if kept.save != newest.save), newest][-2:]
                 await self._back_up(newest)  # which now drops the oldest backups
             # Not sooner than the next commit: a script may be about to delete its own part, and fail if that is gone.
-            due = self.pruning.due(before_commit=newest.save, sparing=newest.files)
+            due = self.pruner.due(before_commit=newest.save, keeping=newest.files)
             await call_each(self._call, {host: messages.Prune(names) for host, names in due.items()})
-        self._asked = newest
+        self._last_requested = newest
         self.upload(newest)
         return 0
 

@@ -44,5 +44,5 @@ def test_a_job_resumes_from_a_whole_save_no_older_than_the_last_commit(first, mo
 @pytest.mark.parametrize("seed", range(7))
 @pytest.mark.thorough(brief=3)
 def test_so_does_a_real_one(seed, tmp_path):
-    story, misses, log = interrupt(seed, tmp_path)
-    assert not misses, f"{story}\n{log}"
+    summary, misses, log = interrupt(seed, tmp_path)
+    assert not misses, f"{summary}\n{log}"
