@@ -49,7 +49,7 @@ def transports(*, efa: bool, allow_gloo: bool) -> list[TransportOption]:
     """In the order to try them."""
     no_p2p = {"NCCL_P2P_DISABLE": "1"}
     no_shm = {**no_p2p, "NCCL_SHM_DISABLE": "1"}
-    ladder = [
+    options = [
         TransportOption("the default"),
         TransportOption("NCCL_P2P_DISABLE=1", "GPUs within a node talk through host memory, which is slower", no_p2p),
         TransportOption("NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1", "GPUs within a node talk over the network", no_shm),
@@ -57,35 +57,35 @@ def transports(*, efa: bool, allow_gloo: bool) -> list[TransportOption]:
     if efa:
         sockets = {**no_shm, **_SOCKETS.variables}
         name = " ".join(f"{variable}={value}" for variable, value in sockets.items())
-        ladder += [_SOCKETS, TransportOption(name, "all GPUs talk over TCP, at a fraction of EFA's speed", sockets)]
+        options += [_SOCKETS, TransportOption(name, "all GPUs talk over TCP, at a fraction of EFA's speed", sockets)]
     if allow_gloo:
         cost = "every collective goes through the CPU and TCP, often ten times slower"
-        ladder.append(TransportOption("Gloo instead of NCCL", cost, {"ORCHESTRATOR_FORCE_GLOO": "1"}))
-    return ladder
+        options.append(TransportOption("Gloo instead of NCCL", cost, {"ORCHESTRATOR_FORCE_GLOO": "1"}))
+    return options
 
 
 def left_to_try(
-    ladder: Sequence[TransportOption], trials: Mapping[str, Sequence[TransportTestResult]]
+    options: Sequence[TransportOption], results: Mapping[str, Sequence[TransportTestResult]]
 ) -> list[TransportOption]:
     """After the first of `ladder` has failed. A fault between nodes is no reason to slow the GPUs within each."""
-    signs = {sign for its in trials.values() for trial in its for sign in (trial.stage, trial.cause)}
+    signs = {sign for of_host in results.values() for result in of_host for sign in (result.stage, result.cause)}
     is_between = "efa-failure" in signs or signs.isdisjoint(("within", "p2p-failure", "shm-exhausted"))
-    return sorted(ladder[1:], key=lambda transport: not (is_between and transport == _SOCKETS))
+    return sorted(options[1:], key=lambda transport: not (is_between and transport == _SOCKETS))
 
 
-def locate_fault(trials: Mapping[str, Sequence[TransportTestResult]]) -> Verdict | None:
+def locate_fault(results: Mapping[str, Sequence[TransportTestResult]]) -> Verdict | None:
     """Takes the hosts in order. Ranks in a later stage only wait for those in an earlier one."""
-    hosts = list(trials)
-    everyone = [(host, trial) for host, its in trials.items() for trial in its]
-    if all(trial.stage == "done" for _, trial in everyone):
+    hosts = list(results)
+    everyone = [(host, result) for host, of_host in results.items() for result in of_host]
+    if all(result.stage == "done" for _, result in everyone):
         return None
-    if nodes := {host for host, trial in everyone if trial.stage == "within"}:
+    if nodes := {host for host, result in everyone if result.stage == "within"}:
         what, cause = "among the ranks of one node", "p2p-failure"
-    elif pairs := [trial.node_rank for _, trial in everyone if trial.stage == "between"]:
+    elif pairs := [result.node_rank for _, result in everyone if result.stage == "between"]:
         nodes, what, cause = {hosts[min(pairs)]}, f"with {hosts[0]}", "collective-timeout"
     else:
         nodes, what, cause = set(), "among all ranks", "collective-timeout"
-    error = next((trial for _, trial in everyone if trial.cause and not CAUSES[trial.cause].secondary), None)
+    error = next((result for _, result in everyone if result.cause and not CAUSES[result.cause].secondary), None)
     summary = f"a test all-reduce {what} {f'failed: it {error.error}' if error else 'never completed'}"
     advice = _NETWORK_ADVICE if cause == "collective-timeout" and not error else ""
     cause = error.cause if error and error.cause != "user-exception" else cause

@@ -25,12 +25,12 @@ async def run_agent(config: NodeConfig, console: Console, stop_requested: list[i
     """Run this node's part of the job. `stop_requested` holds the signals that came too early to be handled."""
     loop, topology, plan = asyncio.get_running_loop(), config.topology, config.plan
     loop.set_default_executor(ThreadPoolExecutor(max_workers=32 + 2 * len(topology.hosts)))
-    clock, children = Clock(), ProcessManager()
+    clock, processes = Clock(), ProcessManager()
     address = network.own_address(topology)
-    config = await _with_hardware(config, children, address)
+    config = await _with_hardware(config, processes, address)
 
     connector = Connector(topology, address, config.run)
-    work = NodeWork(config, children, console, clock, connector)
+    work = NodeWork(config, processes, console, clock, connector)
     first_attempt = work.checkpoints.first_attempt
     console.label_attempt(first_attempt)
     if not (plan.requirements or plan.prepare or plan.secrets or config.for_toolkit):  # any of which may change torch
@@ -39,7 +39,7 @@ async def run_agent(config: NodeConfig, console: Console, stop_requested: list[i
     peer.server.handlers["files"] = work.checkpoints.serve
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, peer.follower.stop)
-    _introduce(config, console)
+    _log_start(config, console)
     work.enter("waiting")
     if stop_requested:
         peer.follower.stop()
@@ -51,14 +51,14 @@ async def run_agent(config: NodeConfig, console: Console, stop_requested: list[i
     try:
         return await peer.run(first_attempt, report_usage())
     finally:
-        await children.kill_all()
+        await processes.kill_all()
 
 
-async def _with_hardware(config: NodeConfig, children: ProcessManager, address: str) -> NodeConfig:
+async def _with_hardware(config: NodeConfig, processes: ProcessManager, address: str) -> NodeConfig:
     """Return the configuration with what only the machine can tell: its GPUs, and the master's address."""
     topology = config.topology
     try:
-        gpus = await hardware.list_gpus(children)
+        gpus = await hardware.list_gpus(processes)
     except OSError as error:
         raise failure("gpu-fault", topology.host, str(error)) from None
     master = topology.endpoints[topology.leader][0]
@@ -67,7 +67,7 @@ async def _with_hardware(config: NodeConfig, children: ProcessManager, address: 
     return replace(config, gpus=gpus, master_address=master)
 
 
-def _introduce(config: NodeConfig, console: Console) -> None:
+def _log_start(config: NodeConfig, console: Console) -> None:
     topology = config.topology
     console.info(
         f"{topology.host} is node {topology.node_rank} of {len(topology.hosts)}, led by {topology.leader}: "

@@ -77,9 +77,9 @@ def assert_shown_once(outcome):
         ("plant(cluster.Cluster, 'on_message', lambda _, host, report: host == 'algo-2' and once())", 2),
         ("plant(follower.Follower, 'on_message', lambda *_: os.environ['ORCHESTRATOR_ROOT'][-1] == '2' and once())", 2),
         ("plant(monitor.ProcessMonitor, 'note_exit')", 1),
-        ("plant(monitor.ProcessMonitor, 'hear_probe')", 1),
-        ("plant(monitor.ProcessMonitor, 'gain_probe')", 1),
-        ("plant(work.Usage, 'report')", 1),
+        ("plant(monitor.ProcessMonitor, 'on_message')", 1),
+        ("plant(monitor.ProcessMonitor, 'on_connect')", 1),
+        ("plant(work.UsageReporter, 'report')", 1),
     ],
     ids=["leader's link", "follower's link", "exit", "probe's message", "probe's hello", "usage"],
 )

@@ -83,7 +83,7 @@ class ModelNode:
 
     def attempt(self, files=None):
         """Takes the attempt before for failed, and begins one that saves these files."""
-        self.folder.set_aside()
+        self.folder.stash()
         self._attempt += 1
         self.folder.begin_attempt(self._attempt)
         write(self.model, files or {})
@@ -94,7 +94,7 @@ class ModelNode:
 
     def end(self, finished=True):
         """Returns the model's files."""
-        self.listing = self.folder.publish(strict=finished)
+        self.listing = self.folder.collect(strict=finished)
         return read(self.model)
 
     @property
@@ -103,7 +103,7 @@ class ModelNode:
         return ["[{cause}] {summary}".format(**event.data["verdict"]) for event in events]
 
     def close(self):
-        self.folder.bring_back(finished=True)
+        self.folder.restore(finished=True)
         for writer in self._writers:
             writer.kill()
         self._console.flush()

@@ -13,13 +13,13 @@ from orchestrator.node.failure import failure
 _DISTRIBUTIONS = ("torch_distributed", "pytorch_ddp", "distributed_dataparallel", "mpi")
 
 
-def config(parameters: Mapping[str, Hyperparameter], name: str) -> str:
+def _setting(parameters: Mapping[str, Hyperparameter], name: str) -> str:
     """From the hyperparameters, or else from the image's variables."""
     return parameters[name].text if name in parameters else os.environ.get(name.upper(), "")
 
 
 def toolkit_plan(layout: Layout, parameters: Mapping[str, Hyperparameter]) -> Plan:
-    program = config(parameters, "sagemaker_program")
+    program = _setting(parameters, "sagemaker_program")
     if not program:
         what = f"there is nothing to run: no plan at {layout.staged_plan}, and no sagemaker_program hyperparameter"
         advice = "Submit with `orchestrator submit`, or pass the script in ContainerArguments: -- train.py ARGS..."
@@ -33,8 +33,8 @@ def toolkit_plan(layout: Layout, parameters: Mapping[str, Hyperparameter]) -> Pl
 def toolkit_source(layout: Layout, parameters: Mapping[str, Hyperparameter]) -> str:
     """An S3 address, an archive or a folder."""
     channel = layout.channels / "code"
-    in_channel = (channel / config(parameters, "sagemaker_program")).exists()
-    given = config(parameters, "sagemaker_submit_directory").removeprefix("file://")
+    in_channel = (channel / _setting(parameters, "sagemaker_program")).exists()
+    given = _setting(parameters, "sagemaker_submit_directory").removeprefix("file://")
     if given.startswith("s3://") and layout.code.is_dir() and any(layout.code.iterdir()):
         return str(layout.code)  # the toolkit, too, leaves code that is already there
     return given or str(channel if in_channel else layout.code)
@@ -51,9 +51,9 @@ def toolkit_requirements(folder: Path) -> str | None:
 
 def _procs_per_node(parameters: Mapping[str, Hyperparameter], program: str) -> int | None:
     """Without a distribution, the toolkit starts the program once per node, and it may start processes of its own."""
-    if (procs := config(parameters, "sagemaker_mpi_num_of_processes_per_host")).isdecimal():
+    if (procs := _setting(parameters, "sagemaker_mpi_num_of_processes_per_host")).isdecimal():
         return int(procs)
-    switches = {config(parameters, f"sagemaker_{name}_enabled").lower() for name in _DISTRIBUTIONS}
+    switches = {_setting(parameters, f"sagemaker_{name}_enabled").lower() for name in _DISTRIBUTIONS}
     from_an_estimator = "sagemaker_submit_directory" in parameters
     once = "true" not in switches and (from_an_estimator or "false" in switches or program.endswith(".sh"))
     return 1 if once else None

@@ -28,9 +28,9 @@ from orchestrator.node.system.programs import check_shebang, find_program, place
 class Steps:
     """Runs the steps other than `train`, one at a time, and fetches what they need."""
 
-    def __init__(self, config: NodeConfig, children: ProcessManager, console: Console) -> None:
+    def __init__(self, config: NodeConfig, processes: ProcessManager, console: Console) -> None:
         self._config = config
-        self._children = children
+        self._processes = processes
         self._console = console
         self._host = config.topology.host
         self._current: Child | None = None
@@ -60,7 +60,7 @@ class Steps:
             check_shebang(program, words[0], self._host)
             words = [program, *words[1:]]
         try:
-            self._current = child = self._children.start(words, environment, self._config.folder)
+            self._current = child = self._processes.start(words, environment, self._config.folder)
         except OSError as error:
             raise failure("step-failed", self._host, f"{name} cannot start {words[0]}: {error.strerror}") from None
         self._relays.append(relay := OutputRelay(self._console, name, [child.output]))
@@ -75,9 +75,9 @@ class Steps:
             return
         if archive.startswith("s3://"):
             uri, archive = archive, str(config.scratch / "source.tar.gz")
-            exit_code, said = await self._children.capture([*self._read_from_aws, "download", uri, archive], 3600)
+            exit_code, output = await self._processes.capture([*self._read_from_aws, "download", uri, archive], 3600)
             if exit_code:
-                raise failure("step-failed", self._host, f"cannot download {uri}: {last_error(said.splitlines())}")
+                raise failure("step-failed", self._host, f"cannot download {uri}: {last_error(output.splitlines())}")
         try:
             await asyncio.to_thread(_unpack, archive, config.folder)
         except (tarfile.TarError, EOFError, FileNotFoundError) as error:
@@ -109,11 +109,11 @@ class Steps:
     async def _read_secret(self, name: str, reference: str) -> str:
         if name in os.environ and name in os.environ.get(SECRETS_VARIABLE, "").split(","):
             return os.environ[name]
-        exit_code, said = await self._children.capture([*self._read_from_aws, "secret", reference], 120)
-        before, found, value = said.rpartition("\nvalue=")
+        exit_code, output = await self._processes.capture([*self._read_from_aws, "secret", reference], 120)
+        before, found, value = output.rpartition("\nvalue=")
         if found and exit_code == 0:
             return str(json.loads(value.splitlines()[0]))
-        error = last_error((before if found else said).splitlines()) or "no answer"
+        error = last_error((before if found else output).splitlines()) or "no answer"
         advice = (
             "Check that the secret exists in the job's region, that the role may read it, and that the image has boto3."
         )

@@ -16,10 +16,10 @@ _FIRST_PERIOD, _LAST_PERIOD = 2.0, 30.0
 _JUDGE_GPUS_AFTER = 900.0
 
 
-class Usage:
-    def __init__(self, config: NodeConfig, children: ProcessManager, console: Console) -> None:
+class UsageReporter:
+    def __init__(self, config: NodeConfig, processes: ProcessManager, console: Console) -> None:
         self._config = config
-        self._children = children
+        self._processes = processes
         self._console = console
         self._gpu: float | None = None
         self._gpu_readings: list[tuple[float, float]] = []
@@ -31,7 +31,7 @@ class Usage:
         while True:
             seconds = min(max(_FIRST_PERIOD, (time.monotonic() - began) / 20), _LAST_PERIOD)
             await asyncio.sleep(seconds)
-            use = await hardware.gpu_use(self._children, self._config.gpus) if self._config.gpus else None
+            use = await hardware.gpu_use(self._processes, self._config.gpus) if self._config.gpus else None
             self._gpu = round(sum(use) / len(use), 2) if use else None
             await self.report_now(ranks())
             if self._gpu is not None and ranks() and not self._warned:

@@ -21,7 +21,7 @@ from orchestrator.node.config.hyperparameters import as_yaml
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
 from orchestrator.node.follower.steps import Steps, code_hash
-from orchestrator.node.follower.usage import Usage
+from orchestrator.node.follower.usage import UsageReporter
 from orchestrator.node.link import wire
 from orchestrator.node.link.calls import Call
 from orchestrator.node.link.network import addresses_of, free_port
@@ -50,7 +50,7 @@ class NodeWork:
         self.checkpoints = NodeCheckpoints(config, processes, console, connector)
         self.checkpoints.is_too_late = lambda: clock.now() > (self._stop_deadline or math.inf) + _UPLOAD_GRACE
         self.local_ranks = LocalRanks(config, processes, console, clock, self._environment, self._note_ending)
-        self.usage = Usage(config, processes, console)
+        self.usage = UsageReporter(config, processes, console)
         self._config = config
         self._plan = config.plan
         self._layout = config.layout
@@ -96,7 +96,7 @@ class NodeWork:
             case orders.CollectArtifacts(strict):
                 if self._config.topology.is_leader:
                     self.enter("artifacts")
-                return await asyncio.to_thread(self._model.publish, strict)
+                return await asyncio.to_thread(self._model.collect, strict)
             case orders.Shutdown(outcome, share):
                 await self._shut_down(outcome, share)
             case _:
@@ -164,7 +164,7 @@ class NodeWork:
             self.local_ranks.start_standby(attempt.number)
             if self._model.has_trained:
                 self.enter("restarting")
-                await asyncio.to_thread(self._model.set_aside)
+                await asyncio.to_thread(self._model.stash)
             if order.lacking:
                 self.enter("restoring")
         return await self.checkpoints.restore(order.lacking, order.needed_saves, order.quarantine, order.prune, attempt)
@@ -201,7 +201,7 @@ class NodeWork:
             raise failure("gpu-fault" if self._config.gpus else "unknown", self._host, what)
         if order.training_is_done:
             self.enter("waiting")
-            await asyncio.to_thread(self._model.bring_back, finished=True)
+            await asyncio.to_thread(self._model.restore, finished=True)
         return await asyncio.to_thread(self._model.listing)
 
     async def _shut_down(self, outcome: Outcome, share: ModelShare) -> None:
@@ -210,7 +210,7 @@ class NodeWork:
             await asyncio.to_thread(self._steps.finish_output)
             self.usage.judge_gpus()
             keep = share.keep if self._config.topology.publishes else []
-            self._console.move_event_file(await asyncio.to_thread(self._model.settle, keep, share.drop))
+            self._console.move_event_file(await asyncio.to_thread(self._model.apply_share, keep, share.drop))
             await self.checkpoints.close()
         except OSError as error:
             self._console.info(f"some results could not be moved, and stay where they are: {error}")

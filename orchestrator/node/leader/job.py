@@ -131,7 +131,7 @@ class Leader:
         if self._checkpoints:
             with self._bugs.shown("upload the last checkpoint"):
                 await self._checkpoints.finish(completed, stopped_at)
-        shares = model_files.share_out(models, model_from)
+        shares = model_files.assign_shares(models, model_from)
         shutdowns = {host: orders.Shutdown(outcome, share) for host, share in shares.items()}
         shut_down = await nodes.gather_best_effort(shutdowns, until_lost=completed)
         nodes.cluster.set_orders(dict.fromkeys({*shut_down, self._host}, orders.Exit()), nodes.attempt)

@@ -20,7 +20,7 @@ _FINISH_THE_SAVE = (
 )
 
 
-def share_out(listings: Listings, model_from: str) -> dict[str, ModelShare]:
+def assign_shares(listings: Listings, model_from: str) -> dict[str, ModelShare]:
     """Return each node's share of the model. Nothing is dropped unless the leader is known to have it."""
     (leader, own), *others = ((host, listing.files or []) for host, listing in listings.items())
     files, folders = set(own), _folders(own)
@@ -38,12 +38,12 @@ def share_out(listings: Listings, model_from: str) -> dict[str, ModelShare]:
 
 def truncated(listings: Listings, model_from: str) -> Verdict | None:
     """Return a verdict on the model's files that their own format proves truncated."""
-    return _about(listings, model_from, lambda listing: listing.truncated, "are truncated", _FINISH_THE_SAVE)
+    return _verdict_on_files(listings, model_from, lambda listing: listing.truncated, "are truncated", _FINISH_THE_SAVE)
 
 
 def doubtful(listings: Listings, model_from: str) -> Verdict | None:
     """Return a warning about the model's files that a killed rank may have left half-written."""
-    return _about(
+    return _verdict_on_files(
         listings, model_from, lambda listing: listing.doubtful, "are empty or were open at the kill", _SAVE_BY_RENAME
     )
 
@@ -64,16 +64,16 @@ def last_warnings(listings: Listings, model_from: str, outcome: Outcome, publish
     elif partial and outcome.state != "completed":
         partial = replace(partial, summary=f"the job ended during a save, so {partial.summary}", advice=_SAVE_BY_RENAME)
     completed = outcome.state == "completed"
-    other = _lacking(listings, model_from, publishes) if completed else doubtful(listings, model_from)
+    other = _missing_files_warning(listings, model_from, publishes) if completed else doubtful(listings, model_from)
     return [warning for warning in (partial, other) if warning]
 
 
-def _about(
+def _verdict_on_files(
     listings: Listings, model_from: str, names_in: Callable[[ModelListing], list[str]], what: str, advice: str
 ) -> Verdict | None:
     found = {
         host: names
-        for host, share in share_out(listings, model_from).items()
+        for host, share in assign_shares(listings, model_from).items()
         if (names := [name for name in names_in(listings[host]) if share.keep is None or name in share.keep])
     }
     if not found:
@@ -82,7 +82,7 @@ def _about(
     return blame_nodes("model-incomplete", found, f"model files on {name_some(found)} {what}: {files}", advice=advice)
 
 
-def _lacking(listings: Listings, model_from: str, publishes: bool) -> Verdict | None:
+def _missing_files_warning(listings: Listings, model_from: str, publishes: bool) -> Verdict | None:
     (leader, own), *others = ((host, listing.files) for host, listing in listings.items())
     known = {*(own or ()), *_folders(own or ())}  # another node's link to a folder is still a link
     extra = {host: lacking for host, names in others if (lacking := set(names or ()) - known)}

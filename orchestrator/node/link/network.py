@@ -17,7 +17,7 @@ def own_address(topology: Topology) -> str:
     if topology.interface in _LOOPBACKS:
         return name if name.startswith("127.") else "127.0.0.1"
     try:
-        return socket.inet_ntoa(_ask(topology.interface, _GET_ADDRESS)[20:24])
+        return socket.inet_ntoa(_ioctl(topology.interface, _GET_ADDRESS)[20:24])
     except OSError:
         present = ", ".join(name for _, name in socket.if_nameindex())
         what = f"the interface {topology.interface} does not exist or has no IPv4 address (this node has {present})"
@@ -27,7 +27,7 @@ def own_address(topology: Topology) -> str:
 
 def is_down(interface: str) -> bool:
     try:
-        return not struct.unpack_from("H", _ask(interface, _GET_FLAGS), 16)[0] & _RUNNING
+        return not struct.unpack_from("H", _ioctl(interface, _GET_FLAGS), 16)[0] & _RUNNING
     except OSError:
         return False
 
@@ -44,9 +44,9 @@ def free_port() -> int:
     """Below the range that the kernel hands to outgoing connections, so that it stays free until torchrun binds it."""
     while True:
         port = random.randrange(20000, 32000)
-        with socket.socket() as trial:
+        with socket.socket() as listener:
             try:
-                trial.bind(("", port))
+                listener.bind(("", port))
             except OSError:
                 continue
         return port
@@ -59,6 +59,6 @@ def free_ports(count: int) -> list[int]:
     return list(ports)
 
 
-def _ask(interface: str, request: int) -> bytes:
+def _ioctl(interface: str, request: int) -> bytes:
     with socket.socket() as handle:
         return fcntl.ioctl(handle, request, struct.pack("256s", interface.encode()[:15]))

@@ -13,8 +13,8 @@ from orchestrator.node.link import wire
 
 _CHUNK = 1 << 18  # small enough to stay in the processor's cache between the copy and the checksum
 _LONGEST_NAME = 255
-_SILENCE = 60.0
-_CHECKSUM_SILENCE = 900.0
+_TIMEOUT = 60.0
+_CHECKSUM_TIMEOUT = 900.0
 
 
 class OutsideFolder(PermissionError):
@@ -39,7 +39,7 @@ def serve_files(
     connection: socket.socket, folder: Path, find: Callable[[Mapping[str, Any]], Path | None] = lambda _: None
 ) -> None:
     """`find` gives the file for a request, where that is not the one under its name."""
-    connection.settimeout(_CHECKSUM_SILENCE)
+    connection.settimeout(_CHECKSUM_TIMEOUT)
     with connection.makefile("rb") as incoming:
         while line := incoming.readline(wire.HELLO_LIMIT * 8):
             request = wire.decode(line, name=str, have=int | None)
@@ -64,7 +64,7 @@ def fetch_file(connection: socket.socket, folder: Path, name: str, size: int, **
     if target.is_file() and target.stat().st_size == size:
         with open(target, "rb", buffering=0) as file:
             have = _checksum(file)
-    connection.settimeout(_SILENCE if have is None else _CHECKSUM_SILENCE)
+    connection.settimeout(_TIMEOUT if have is None else _CHECKSUM_TIMEOUT)
     connection.sendall(wire.encode({"name": name, "have": have, **request}))
     with connection.makefile("rb") as incoming:
         header = wire.decode(incoming.readline(wire.HELLO_LIMIT))
@@ -72,7 +72,7 @@ def fetch_file(connection: socket.socket, folder: Path, name: str, size: int, **
             return
         if wire.require(header, size=int, modified=int)["size"] != size:
             raise wire.ProtocolError(f"{name} changed while it was being fetched")
-        connection.settimeout(_SILENCE)
+        connection.settimeout(_TIMEOUT)
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = inside(folder, str(renamed(Path(name), IGNORED_SUFFIX)))
         try:

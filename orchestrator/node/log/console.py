@@ -28,7 +28,7 @@ class Console:
         self._descriptor = descriptor
         self._attempt = 0
         self._sequence = 0
-        self._verdict_said: Verdict | None = None
+        self._printed_verdict: Verdict | None = None
         self._backlog: list[bytes] = []
         self._unwritten = 0
         self._changed = threading.Condition()
@@ -60,9 +60,9 @@ class Console:
 
     def print_verdict(self, heading: str, verdict: Verdict) -> None:
         if heading == "verdict":  # which may be said ahead of the decision to restart, but only once
-            if verdict is self._verdict_said:
+            if verdict is self._printed_verdict:
                 return
-            self._verdict_said = verdict
+            self._printed_verdict = verdict
         evidence = [f"  {line}" for line in verdict.evidence]
         self.info(f"{heading}: [{verdict.cause}] {verdict.summary}", *evidence, f"  Fix: {verdict.advice}")
 
@@ -72,7 +72,7 @@ class Console:
 
     def log_verdict(self, verdict: Verdict, *, restart: bool, reason: str, stalled_seconds: float = 0) -> None:
         self.print_verdict("verdict", verdict)
-        self._verdict_said = None
+        self._printed_verdict = None
         self.info(f"{'restarting' if restart else 'not restarting'}: {reason}")
         self.event(
             "verdict", verdict=verdict.to_dict(), restart=restart, reason=reason, stalled_seconds=stalled_seconds

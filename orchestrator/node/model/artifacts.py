@@ -13,16 +13,16 @@ from orchestrator.node.system.files import contents_of, copy_file, is_free
 
 
 @dataclass
-class Copied:
+class CopyResult:
     missing: list[str] = field(default_factory=list)  # patterns that matched nothing
     left_out: list[str] = field(default_factory=list)  # each with its reason
     renamed: list[str] = field(default_factory=list)  # each with its place in the model
     errors: dict[str, OSError] = field(default_factory=dict)  # by match
 
 
-def copy_artifacts(patterns: list[str], values: Mapping[str, str | list[str]], folder: Path, model: Path) -> Copied:
+def copy_artifacts(patterns: list[str], values: Mapping[str, str | list[str]], folder: Path, model: Path) -> CopyResult:
     """A match keeps its path from the first wildcard on, or gets a longer one where that is taken."""
-    copied = Copied()
+    copied = CopyResult()
     for pattern in patterns:
         matches = _matches(pattern, values, folder)
         if not matches:
@@ -52,24 +52,24 @@ def _lies_in(match: Path, model: Path) -> bool:
     return model.resolve() in (match.parent.resolve() / match.name / "x").parents
 
 
-def _copy_match(match: Path, name: Path, model: Path, copied: Copied) -> None:
+def _copy_match(match: Path, name: Path, model: Path, copied: CopyResult) -> None:
     contents = contents_of(match)
     copied.left_out += contents.left_out
     if not contents.files and os.path.isdir(match) and is_free(model / name):
         (model / name).mkdir(parents=True)
-    place = next(
-        place
-        for place in _places(match, name)
-        if all(_fits(source, model / place / inner) for inner, source in contents.files.items())
+    destination = next(
+        destination
+        for destination in _destinations(match, name)
+        if all(_fits(source, model / destination / inner) for inner, source in contents.files.items())
     )
     for inner, source in contents.files.items():
-        if is_free(model / place / inner):
-            copy_file(source, model / place / inner)
-    if place != name:
-        copied.renamed.append(f"{match} is {place}")
+        if is_free(model / destination / inner):
+            copy_file(source, model / destination / inner)
+    if destination != name:
+        copied.renamed.append(f"{match} is {destination}")
 
 
-def _places(match: Path, name: Path) -> Iterator[Path]:
+def _destinations(match: Path, name: Path) -> Iterator[Path]:
     """Its name, and then that name below more and more of the folders that it came from."""
     yield name
     folders = match.parent.resolve().parts[1:]

@@ -20,7 +20,7 @@ from orchestrator.node.system.files import (
 class _Version:
     attempt: int
     folder: Path  # in the output
-    torn: bool
+    partial: bool
     empty: bool
 
     def path_of(self, name: str) -> str:
@@ -29,21 +29,21 @@ class _Version:
 
 
 @dataclass
-class Returns:
+class RestoreResult:
     """What became of the earlier attempts' files. Those that stay behind are named by their path in the output."""
 
-    back: dict[str, int] = field(default_factory=dict)  # with the attempt that each is from
-    torn: list[str] = field(default_factory=list)
+    restored: dict[str, int] = field(default_factory=dict)  # with the attempt that each is from
+    partial: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     blocked: list[str] = field(default_factory=list)  # a file has the name of their folder, or the reverse
 
 
 class EarlierModels:
-    def __init__(self, layout: Layout, is_torn: Callable[[str], bool]) -> None:
+    def __init__(self, layout: Layout, is_partial: Callable[[str], bool]) -> None:
         """`is_torn` is asked about a file of the latest attempt, while that is still in the model folder."""
         self._model = layout.model
         self._output = layout.output
-        self._is_torn = is_torn
+        self._is_partial = is_partial
         self._versions: dict[str, list[_Version]] = {}  # by name, oldest first
         self._attempt: int | None = None  # whose files are in the model folder
         self._files_before: dict[str, int] = {}
@@ -51,46 +51,50 @@ class EarlierModels:
 
     def begin_attempt(self, number: int) -> None:
         self._attempt = number
-        self._files_before, self._folders_before = self._stamps(), list_folders(self._model)
+        self._files_before, self._folders_before = self._mtimes(), list_folders(self._model)
 
-    def set_aside(self) -> None:
+    def stash(self) -> None:
         """Moves what the attempt wrote to the output. Its folders go too: scripts take an empty one for a save."""
         if self._attempt is not None:
             self._move_out(self._attempt, self._written())
             remove_empty_folders(self._model, keep=self._folders_before)
             self._attempt = None
 
-    def bring_back(self, finished: bool, seen: Collection[str]) -> Returns:
+    def restore(self, finished: bool, seen: Collection[str]) -> RestoreResult:
         """Gives each name that the model lacks its newest whole version. `seen` were there during the last attempt."""
         if not finished and self._attempt is not None:
-            spare = [name for name in self._written() if not all(old.torn for old in self._versions.get(name, ()))]
-            self._move_out(self._attempt, [name for name in spare if self._is_torn(name) or self._is_empty(name)])
-        returns, present = Returns(), set(list_files(self._model))
+            replaceable = [
+                name for name in self._written() if not all(old.partial for old in self._versions.get(name, ()))
+            ]
+            self._move_out(
+                self._attempt, [name for name in replaceable if self._is_partial(name) or self._is_empty(name)]
+            )
+        result, present = RestoreResult(), set(list_files(self._model))
         for name, versions in self._versions.items():
             # A kill just after `open` leaves an empty file, which no format proves to be cut short.
-            best = max(versions, key=lambda version: (not version.torn, not version.empty, version.attempt))
+            best = max(versions, key=lambda version: (not version.partial, not version.empty, version.attempt))
             if name in present or not os.path.lexists(best.folder / name):
                 continue
-            newer = [version for version in versions if version.torn and version.attempt >= best.attempt]
-            returns.torn += [version.path_of(name) for version in newer]
-            if best.torn:
+            newer = [version for version in versions if version.partial and version.attempt >= best.attempt]
+            result.partial += [version.path_of(name) for version in newer]
+            if best.partial:
                 continue
             if finished and name in seen:  # an attempt that was cut off may have been about to save it anew
-                returns.removed.append(best.path_of(name))
+                result.removed.append(best.path_of(name))
             elif not is_free(self._model / name):
-                returns.blocked.append(best.path_of(name))
+                result.blocked.append(best.path_of(name))
             else:
                 move_files([name], best.folder, self._model)
-                returns.back[name] = best.attempt
+                result.restored[name] = best.attempt
         for folder in {version.folder for versions in self._versions.values() for version in versions}:
             remove_empty_folders(folder.parent, keep=())
         self._versions = {}
-        return returns
+        return result
 
     def _move_out(self, attempt: int, names: Collection[str]) -> None:
         folder = free_name(self._output / f"attempt-{attempt}") / "model"
         for name in names:
-            version = _Version(attempt, folder, self._is_torn(name), self._is_empty(name))
+            version = _Version(attempt, folder, self._is_partial(name), self._is_empty(name))
             self._versions.setdefault(name, []).append(version)
         move_files(names, self._model, folder)
 
@@ -98,7 +102,7 @@ class EarlierModels:
         return (self._model / name).lstat().st_size == 0
 
     def _written(self) -> list[str]:
-        return [name for name, stamp in self._stamps().items() if self._files_before.get(name) != stamp]
+        return [name for name, mtime in self._mtimes().items() if self._files_before.get(name) != mtime]
 
-    def _stamps(self) -> dict[str, int]:
+    def _mtimes(self) -> dict[str, int]:
         return {name: (self._model / name).lstat().st_mtime_ns for name in list_files(self._model)}

@@ -15,14 +15,14 @@ from orchestrator.node.checkpoints.integrity import is_complete, stat_of
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.failure import failure
 from orchestrator.node.log.console import Console
-from orchestrator.node.model.artifacts import Copied, copy_artifacts
-from orchestrator.node.model.earlier import EarlierModels, Returns
+from orchestrator.node.model.artifacts import CopyResult, copy_artifacts
+from orchestrator.node.model.earlier import EarlierModels, RestoreResult
 from orchestrator.node.model.watch import FolderWatch
 from orchestrator.node.system.files import free_name, list_files, move_files, remove_empty_folders, replace_link
 
-_MOST_LISTED = 20_000  # names in one message
+_MAX_LISTED = 20_000  # names in one message
 _CHECKPOINT = re.compile(r"(?:^|/)((?:checkpoint|ckpt|epoch|(?:global_)?step)[-_=]?\d+)/")
-_CHECK_IT = (
+_RESTORE_ADVICE = (
     "Check the model: files from different attempts may not belong together. To be sure of it, save the best one "
     "among the checkpoints and name it under `artifacts`."
 )
@@ -56,7 +56,7 @@ class ModelFolder:
         self._host = config.topology.host
         self._console = console
         self._guard = config.plan.checkpoint_guard
-        self._earlier = EarlierModels(config.layout, self._is_torn)
+        self._earlier = EarlierModels(config.layout, self._is_partial)
         self._watch = FolderWatch(self._model)
         self._lock = threading.RLock()
         self._warned: set[str] = set()
@@ -71,40 +71,40 @@ class ModelFolder:
     def note_open_files(self) -> None:
         """For the moment before a signal that may end their writers."""
         if self._guard:
-            self._watch.look(before_a_signal=True)
+            self._watch.poll(before_a_signal=True)
 
-    def set_aside(self) -> None:
+    def stash(self) -> None:
         with self._lock:
             self._watch.stop()
             self._warn_of_checkpoints()
-            self._earlier.set_aside()
+            self._earlier.stash()
 
     def listing(self) -> ModelListing:
         with self._lock:
-            whole = {name: self._is_whole(name) for name in list_files(self._model)}
-            truncated = [name for name in whole if whole[name] is False]
-            doubtful = [name for name in whole if whole[name] is None and self._is_doubtful(name)]
-            files = list(whole) if len(whole) <= _MOST_LISTED else None
-            return ModelListing(files, truncated[:_MOST_LISTED], doubtful[:_MOST_LISTED])
+            complete = {name: self._is_complete(name) for name in list_files(self._model)}
+            truncated = [name for name in complete if complete[name] is False]
+            doubtful = [name for name in complete if complete[name] is None and self._is_doubtful(name)]
+            files = list(complete) if len(complete) <= _MAX_LISTED else None
+            return ModelListing(files, truncated[:_MAX_LISTED], doubtful[:_MAX_LISTED])
 
-    def bring_back(self, finished: bool) -> None:
+    def restore(self, finished: bool) -> None:
         """Once no attempt will follow."""
         with self._lock:
             self._watch.stop()
-            self._tell_of(self._earlier.bring_back(finished, self._watch.names))
+            self._warn_of_restore(self._earlier.restore(finished, self._watch.names))
 
-    def publish(self, strict: bool) -> ModelListing:
+    def collect(self, strict: bool) -> ModelListing:
         """Replaces links, and on the leader copies the artifacts. Raises JobFailure once all that can be is done."""
         with self._lock:
             topology, plan = self._config.topology, self._config.plan
-            self.bring_back(finished=strict)
+            self.restore(finished=strict)
             if not topology.is_leader and (plan.model_from != "all" or not topology.publishes):
                 return self.listing()
             self._warn_of_checkpoints()
             errors = self._replace_links()
             patterns, values = plan.artifacts if topology.is_leader else [], self._config.placeholders()
             copied = copy_artifacts(patterns, values, self._config.folder, self._model)
-            self._tell_of_artifacts(copied)
+            self._warn_of_artifacts(copied)
             if errors := errors | copied.errors:
                 error = next(iter(errors.values()))
                 cause = "disk-full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "model-incomplete"
@@ -116,11 +116,11 @@ class ModelFolder:
                 self._console.info(f"the job ends early, and nothing matches the artifact {name_some(copied.missing)}")
             return self.listing()
 
-    def settle(self, keep: Collection[str] | None, drop: Collection[str]) -> Path:
+    def apply_share(self, keep: Collection[str] | None, drop: Collection[str]) -> Path:
         """Leaves `keep` (None: everything), removes `drop`, and moves the rest to the output. Returns that folder."""
         with self._lock:
             if keep is None:  # a node that has lost its leader had no order for these
-                self.bring_back(finished=False)
+                self.restore(finished=False)
                 self._replace_links()
             names = set(list_files(self._model))
             for name in names & set(drop):
@@ -131,7 +131,7 @@ class ModelFolder:
                 remove_empty_folders(self._model)
             return self._gather_output()
 
-    def _is_whole(self, name: str) -> bool | None:
+    def _is_complete(self, name: str) -> bool | None:
         """None where nothing tells."""
         path = self._model / name
         try:
@@ -139,13 +139,13 @@ class ModelFolder:
         except OSError:
             return None
 
-    def _is_torn(self, name: str) -> bool:
-        whole = self._is_whole(name)
-        return self._watch.was_open(name) and not is_log(name) if whole is None else not whole
+    def _is_partial(self, name: str) -> bool:
+        complete = self._is_complete(name)
+        return self._watch.was_open(name) and not is_log(name) if complete is None else not complete
 
     def _is_doubtful(self, name: str) -> bool:
-        stamp = stat_of(self._model / name)  # a server from `prepare` may have removed it by now
-        empty = stamp is not None and stamp.size == 0
+        stat = stat_of(self._model / name)  # a server from `prepare` may have removed it by now
+        empty = stat is not None and stat.size == 0
         return self._guard and not is_log(name) and (empty or self._watch.was_open(name))
 
     def _replace_links(self) -> dict[str, OSError]:
@@ -170,18 +170,20 @@ class ModelFolder:
                 shutil.move(entry, free_name(own / entry.name))
         return own
 
-    def _tell_of(self, returns: Returns) -> None:
+    def _warn_of_restore(self, result: RestoreResult) -> None:
         findings = {
-            f"back in the model from attempt {attempt}": [name for name, its in returns.back.items() if its == attempt]
-            for attempt in sorted(set(returns.back.values()))
+            f"back in the model from attempt {attempt}": [
+                name for name, origin in result.restored.items() if origin == attempt
+            ]
+            for attempt in sorted(set(result.restored.values()))
         }
-        findings["left in the output, as they are cut short or were open at the kill"] = returns.torn
-        findings["left in the output, as the last attempt wrote and removed those names"] = returns.removed
-        findings["left in the output, as their place in the model is taken"] = returns.blocked
+        findings["left in the output, as they are cut short or were open at the kill"] = result.partial
+        findings["left in the output, as the last attempt wrote and removed those names"] = result.removed
+        findings["left in the output, as their place in the model is taken"] = result.blocked
         if parts := [f"{what}: {name_some(names)}" for what, names in findings.items() if names]:
-            self._warn("model-incomplete", f"files from before a restart are {'; '.join(parts)}", _CHECK_IT)
+            self._warn("model-incomplete", f"files from before a restart are {'; '.join(parts)}", _RESTORE_ADVICE)
 
-    def _tell_of_artifacts(self, copied: Copied) -> None:
+    def _warn_of_artifacts(self, copied: CopyResult) -> None:
         self._warn_of_left_out(copied.left_out)
         if copied.renamed:
             summary = f"names in the model were taken, so {name_some(copied.renamed)}"

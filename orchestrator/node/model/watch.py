@@ -13,10 +13,10 @@ from orchestrator.node.system.processes import is_running, writers_in
 
 _SHORTEST_PAUSE = 0.2
 _SHARE_OF_A_CORE = 0.01
-_DYING = 500_000_000  # nanoseconds for which a writer may go on after the look that precedes a signal
+_SIGNAL_GRACE_NS = 500_000_000  # nanoseconds for which a writer may go on after the look that precedes a signal
 
 
-class _Sighting(NamedTuple):
+class _OpenFile(NamedTuple):
     writer: int
     until: int  # a file that is written after this time has outlived the sighting
 
@@ -27,24 +27,24 @@ class FolderWatch:
     def __init__(self, folder: Path) -> None:
         self.names: set[str] = set()  # of every file that was seen
         self._folder = folder
-        self._open: dict[str, _Sighting] = {}
+        self._open: dict[str, _OpenFile] = {}
         self._lock = threading.Lock()
-        self._over = threading.Event()
+        self._stopped = threading.Event()
 
     def start(self) -> None:
         self.stop()
         with self._lock:
-            self.names, self._open, self._over = set(), {}, threading.Event()
-        threading.Thread(target=self._watch, args=[self._over], daemon=True).start()
+            self.names, self._open, self._stopped = set(), {}, threading.Event()
+        threading.Thread(target=self._watch, args=[self._stopped], daemon=True).start()
 
     def stop(self) -> None:
-        self._over.set()
+        self._stopped.set()
 
-    def look(self, before_a_signal: bool = False) -> None:
+    def poll(self, before_a_signal: bool = False) -> None:
         with self._lock:
             self.names.update(list_files(self._folder))
-            until = time.time_ns() + _DYING * before_a_signal
-            found = {name: _Sighting(pid, until) for name, pid in writers_in(self._folder).items()}
+            until = time.time_ns() + _SIGNAL_GRACE_NS * before_a_signal
+            found = {name: _OpenFile(pid, until) for name, pid in writers_in(self._folder).items()}
             for name, last in self._open.items():
                 if name in found:
                     found[name] = found[name]._replace(until=max(until, last.until))
@@ -53,14 +53,14 @@ class FolderWatch:
             self._open = found
 
     def was_open(self, name: str) -> bool:
-        sighting, stamp = self._open.get(name), stat_of(self._folder / name)
-        return sighting is not None and stamp is not None and stamp.modified <= sighting.until
+        open_file, stat = self._open.get(name), stat_of(self._folder / name)
+        return open_file is not None and stat is not None and stat.modified <= open_file.until
 
-    def _watch(self, over: threading.Event) -> None:
+    def _watch(self, stopped: threading.Event) -> None:
         cost = 0.0
-        while not over.wait(max(_SHORTEST_PAUSE, cost / _SHARE_OF_A_CORE)):
+        while not stopped.wait(max(_SHORTEST_PAUSE, cost / _SHARE_OF_A_CORE)):
             began = time.thread_time()
             with contextlib.suppress(OSError):
                 if os.listdir(self._folder):
-                    self.look()
+                    self.poll()
             cost = time.thread_time() - began

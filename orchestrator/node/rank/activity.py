@@ -20,7 +20,7 @@ _PRIVATE_FUTEX = 128
 
 
 @dataclass(frozen=True)
-class Reading:
+class ActivityCounters:
     """Counters that only grow, so that two readings tell what happened between them."""
 
     threads: dict[int, int]  # CPU ticks of the rank's own threads
@@ -37,7 +37,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Processes:
+class RelatedProcesses:
     """A rank's process and those around it."""
 
     pid: int
@@ -47,9 +47,11 @@ class Processes:
     store_ports: Collection[int]
 
 
-def read_activity(around: Processes, traffic: Mapping[int, Traffic] | None, peers: Collection[str]) -> Reading | None:
+def read_activity(
+    related: RelatedProcesses, traffic: Mapping[int, Traffic] | None, peers: Collection[str]
+) -> ActivityCounters | None:
     """None where there is no /proc, or the rank is gone."""
-    pid = around.pid
+    pid = related.pid
     try:
         stats = {int(task): read_stat(f"/proc/{pid}/task/{task}/stat") for task in os.listdir(f"/proc/{pid}/task")}
     except OSError:
@@ -57,34 +59,35 @@ def read_activity(around: Processes, traffic: Mapping[int, Traffic] | None, peer
     own = {
         task: stat[1]
         for task, stat in stats.items()
-        if stat and task != around.probe_thread and (task == pid or not stat[0].startswith(_HELPER_THREADS))
+        if stat and task != related.probe_thread and (task == pid or not stat[0].startswith(_HELPER_THREADS))
     }
-    others = {child: stat for child in (*around.below, *around.beside) if (stat := read_stat(f"/proc/{child}/stat"))}
+    others = {child: stat for child in (*related.below, *related.beside) if (stat := read_stat(f"/proc/{child}/stat"))}
     helpers = [child for child, stat in others.items() if stat[0].startswith(_HELPER_PROCESSES)]
-    below = {child: others[child][1] for child in around.below if child in others and child not in helpers}
-    if pid not in own or (main_io := _io(f"/proc/{pid}/task/{pid}/io")) is None:
+    below = {child: others[child][1] for child in related.below if child in others and child not in helpers}
+    if pid not in own or (main_io := _io_bytes(f"/proc/{pid}/task/{pid}/io")) is None:
         return None
 
     def sockets(pids: Iterable[int]) -> dict[int, Traffic]:
         links = (link for pid in pids for link in open_files(pid).values() if link.startswith("socket:["))
         found = {inode: traffic[inode] for link in links if traffic and (inode := int(link[8:-1])) in traffic}
         # NCCL's monitor polls torch's store all the time.
-        return {inode: each for inode, each in found.items() if not set(each.ports) & set(around.store_ports)}
+        return {inode: entry for inode, entry in found.items() if not set(entry.ports) & set(related.store_ports)}
 
     def moved(pid: int) -> int:
-        return (_io(f"/proc/{pid}/io") or 0) + sum(each.moved for each in sockets([pid]).values())
+        return (_io_bytes(f"/proc/{pid}/io") or 0) + sum(entry.moved for entry in sockets([pid]).values())
 
     used = sockets([pid, *below])
-    to_peers = {inode: each.moved for inode, each in used.items() if each.peer in peers}
-    to_others = {inode: each.moved for inode, each in used.items() if each.peer not in peers}
+    to_peers = {inode: entry.moved for inode, entry in used.items() if entry.peer in peers}
+    to_others = {inode: entry.moved for inode, entry in used.items() if entry.peer not in peers}
     waits = {f"/proc/{pid}/task/{task}": "" for task in own} | {f"/proc/{child}/task/{child}": "" for child in below}
-    waits = {task: _text(f"{task}/wchan") for task in waits}
+    waits = {task: _read_text(f"{task}/wchan") for task in waits}
     is_asleep = all(_waits_for_no_process(task, wait) for task, wait in list(waits.items())[: len(own)])
-    return Reading(
+    return ActivityCounters(
         threads={task: _ticks(fields[11:13]) for task, fields in own.items()},
         children={pid: _ticks(own[pid][13:15]), **{child: _ticks(fields[11:15]) for child, fields in below.items()}},
         main_io=main_io,
-        all_io=_io_without(pid, stats.keys() - own.keys()) + sum(_io(f"/proc/{child}/io") or 0 for child in below),
+        all_io=_io_bytes_without(pid, stats.keys() - own.keys())
+        + sum(_io_bytes(f"/proc/{child}/io") or 0 for child in below),
         in_disk_wait=any(fields[0] == "D" for fields in (*own.values(), *below.values())),
         peer_traffic=None if traffic is None else to_peers,
         other_traffic=None if traffic is None else to_others,
@@ -97,14 +100,21 @@ def read_activity(around: Processes, traffic: Mapping[int, Traffic] | None, peer
         asleep_since=_wakeups(f"/proc/{pid}/task/{pid}") if is_asleep else None,
         beside={
             other: (stat[0], _ticks(stat[1][11:15]), moved(other))
-            for other in around.beside
+            for other in related.beside
             if (stat := others.get(other)) and other not in helpers
         },
     )
 
 
 def was_active(
-    before: Reading, after: Reading, pid: int, *, in_call: bool, waiting: bool, on_nccl: bool, spins: bool
+    before: ActivityCounters,
+    after: ActivityCounters,
+    pid: int,
+    *,
+    in_call: bool,
+    waiting: bool,
+    on_nccl: bool,
+    spins: bool,
 ) -> bool:
     """A rank that waits may log, poll and redraw on the side, so only heavy work counts there. It `spins` on a GPU."""
     transfers = before.peer_traffic != after.peer_traffic
@@ -126,7 +136,7 @@ def was_active(
     return computes or transfers or downloads or receives or after.in_disk_wait or before.all_io != after.all_io
 
 
-def active_beside(before: Reading, after: Reading) -> str:
+def active_beside(before: ActivityCounters, after: ActivityCounters) -> str:
     """The name of a process beside the rank that did something, if any did."""
     for pid, (name, ticks, moved) in after.beside.items():
         _, ticks_before, moved_before = before.beside.get(pid, ("", 0, -1))
@@ -135,7 +145,7 @@ def active_beside(before: Reading, after: Reading) -> str:
     return ""
 
 
-def stayed_asleep(before: Reading, after: Reading) -> bool:
+def stayed_asleep(before: ActivityCounters, after: ActivityCounters) -> bool:
     """Whether the rank neither polled nor listened, so that it cannot have been waiting for another process."""
     return after.asleep_since is not None and after.asleep_since == before.asleep_since
 
@@ -152,37 +162,37 @@ def _ticks(fields: list[str]) -> int:
     return sum(map(int, fields))
 
 
-def _io(path: str) -> int | None:
-    lines = _text(path).splitlines()
+def _io_bytes(path: str) -> int | None:
+    lines = _read_text(path).splitlines()
     counts = [int(line.split()[1]) for line in lines if line.startswith(("rchar", "wchar", "read_bytes"))]
     return sum(counts) if counts else None
 
 
-def _io_without(pid: int, threads: Collection[int]) -> int:
+def _io_bytes_without(pid: int, threads: Collection[int]) -> int:
     """The process's count includes threads and children that came and went between two readings."""
 
     def of_threads() -> int:
-        return sum(_io(f"/proc/{pid}/task/{thread}/io") or 0 for thread in threads)
+        return sum(_io_bytes(f"/proc/{pid}/task/{thread}/io") or 0 for thread in threads)
 
     for _ in range(5):  # until none of them has moved in between
-        left_out, total = of_threads(), _io(f"/proc/{pid}/io") or 0
+        left_out, total = of_threads(), _io_bytes(f"/proc/{pid}/io") or 0
         if of_threads() == left_out:
             break
     return total - left_out
 
 
 def _wakeups(task: str) -> int:
-    return int(_text(f"{task}/status").partition("\nvoluntary_ctxt_switches:")[2].partition("\n")[0] or 0)
+    return int(_read_text(f"{task}/status").partition("\nvoluntary_ctxt_switches:")[2].partition("\n")[0] or 0)
 
 
 def _waits_for_no_process(task: str, wait: str) -> bool:
     if "futex" not in wait:
         return "nanosleep" in wait
-    arguments = _text(f"{task}/syscall").split()
+    arguments = _read_text(f"{task}/syscall").split()
     return len(arguments) > 3 and bool(int(arguments[2], 16) & _PRIVATE_FUTEX)
 
 
-def _text(path: str) -> str:
+def _read_text(path: str) -> str:
     try:
         return Path(path).read_text(errors="replace")
     except OSError:

@@ -40,7 +40,7 @@ def write_command(
     `port` is that of our torchrun's store, and `ports` are for a script's own launcher.
     """
     site = install_probe(folder)
-    words = _words(command, config, environment, site)
+    words = _command_line(command, config, environment, site)
     changes = {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), environment.get("PYTHONPATH")]))}
     if words[0] != sys.executable and _replaces_python_path(words, config.folder):
         changes["PATH"] = f"{_write_wrappers(folder / 'bin', site, environment)}{os.pathsep}{environment['PATH']}"
@@ -73,7 +73,7 @@ def install_probe(folder: Path) -> Path:
     return package.parent
 
 
-def _words(command: TrainCommand, config: NodeConfig, environment: dict[str, str], site: Path) -> list[str]:
+def _command_line(command: TrainCommand, config: NodeConfig, environment: dict[str, str], site: Path) -> list[str]:
     host, folder, runner = config.topology.host, config.folder, str(site / "run.py")
     if command.kind == "executable":
         program = find_program(command.target, folder, environment)

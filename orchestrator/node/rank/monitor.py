@@ -12,24 +12,24 @@ from orchestrator.diagnosis.exits import explain_exception, explain_exit, how_it
 from orchestrator.diagnosis.stalls import STALLED_AFTER
 from orchestrator.diagnosis.tracebacks import Frame, final_output, last_stack, users_line
 from orchestrator.node.log.relay import OutputRelay
-from orchestrator.node.rank.activity import Reading, active_beside, stayed_asleep, was_active
-from orchestrator.node.rank.calls import blocking_call, joining_call, may_wait_for_ranks
+from orchestrator.node.rank.activity import ActivityCounters, active_beside, stayed_asleep, was_active
+from orchestrator.node.rank.main_thread import blocking_call, joining_call, may_wait_for_ranks
 from orchestrator.node.system.clock import Clock
 from orchestrator.node.system.hardware import out_of_memory_kills
 from orchestrator.node.system.processes import is_sleeping, send_signal
 
-LOOK_CLOSER_AFTER = 1.5
+READ_ACTIVITY_AFTER = 1.5
 _PROBE_SILENT_AFTER = 3.0
 _BLOCKED_AFTER = 0.9
 _DUMP_TAKES = 1.5
-_FIRST_TURN, _TURN = 0.7, 0.1
+_FIRST_DUMP_DELAY, _DUMP_INTERVAL = 0.7, 0.1
 _STACK_DEPTH = 6
 
-_PLUMBING = ("wrapper", "_call_impl", "_wrapped_call_impl", "decorate_context")
+_WRAPPER_FUNCTIONS = ("wrapper", "_call_impl", "_wrapped_call_impl", "decorate_context")
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """Where a process stands among the ranks, by its variables or its call of init_process_group."""
 
     rank: int = 0
@@ -52,7 +52,7 @@ class ProcessMonitor:
         self.launcher = ""  # the name of the launcher that it is, if it is one
         self.is_launched = False  # by a launcher of the script's own
         self.has_joined = False  # whether it has called init_process_group
-        self.place = Place()
+        self.rank_info = RankInfo()
         self.relay: OutputRelay | None = None
         self.probe: asyncio.StreamWriter | None = None
         self.probe_thread: int | None = None
@@ -67,11 +67,11 @@ class ProcessMonitor:
         self._moved_at = self._answered_at = clock.now()
         self._active_at: float | None = None
         self._measured_at = 0.0
-        self._reading: Reading | None = None
+        self._reading: ActivityCounters | None = None
         self._listened_at = self._beside_at = self._signalled_at = float("-inf")
         self._beside = ""
         self._frames: list[Frame] = []
-        self._dumped = self._record_is_stale = self._runs_python = self._has_sent = False
+        self._dumped = self._positions_are_stale = self._runs_python = self._has_sent = False
         self._progress = 0
 
     @property
@@ -97,7 +97,7 @@ class ProcessMonitor:
     def _probe_is_silent(self) -> bool:
         return self._clock.now() - self._answered_at > _PROBE_SILENT_AFTER
 
-    def ask(self, inspect: bool, children: Sequence[int]) -> None:
+    def request_status(self, inspect: bool, children: Sequence[int]) -> None:
         if not self.probe or self.ending is not None:
             return
         if self._probe_is_silent and not self._dumped:
@@ -107,9 +107,9 @@ class ProcessMonitor:
                 self._dumped = True
                 self._dump_by_signal(())
         words = ["status"]
-        if self.still_for >= LOOK_CLOSER_AFTER:
+        if self.still_for >= READ_ACTIVITY_AFTER:
             words.append("stack")
-        if self._needs_record(inspect):
+        if self._needs_positions(inspect):
             words.append("record")
         if inspect and not self._dumped:
             self._dumped = True
@@ -118,23 +118,23 @@ class ProcessMonitor:
         if not self.probe.transport.get_write_buffer_size():
             self.probe.write(" ".join(words).encode() + b"\n")
 
-    def gain_probe(self, probe: asyncio.StreamWriter) -> None:
+    def on_connect(self, probe: asyncio.StreamWriter) -> None:
         """After an exec, a process gets a new one."""
         self.probe, self.ending, self._answered_at = probe, None, self._clock.now()
 
-    def hear_probe(self, message: dict[str, Any]) -> None:
+    def on_message(self, message: dict[str, Any]) -> None:
         self._answered_at = self._clock.now()
         self.probe_thread = message.get("thread", self.probe_thread)
         self.has_torch = message.get("has_torch", self.has_torch)
         if "joining" in message:
-            self.has_joined, self.place = True, Place(**message["joining"])
+            self.has_joined, self.rank_info = True, RankInfo(**message["joining"])
         if "status" in message:
             self._note_status(message["status"])
         if "stack" in message and "ended" not in message:
             self._note_main_thread(message)
         if "positions" in message:
             self._state.positions = list(map(self._position, message["positions"]))
-            self._state.whole_record, self._record_is_stale = message["whole_record"], False
+            self._state.whole_record, self._positions_are_stale = message["whole_record"], False
         if "ended" in message:
             self.ending, self._reading, self._active_at = message, None, None
             self._note_stack([Frame(*frame) for frame in message.get("stack", ())])
@@ -159,8 +159,8 @@ class ProcessMonitor:
             printed = final_output(tail[:crash], most=1)
             if last_stack(printed) and not ending["handling"]:
                 self._note_stack(last_stack(printed))
-            said = [*self._redact(ending["message"]).splitlines(), *map(self._redact, ending["handling"][::-1])]
-            exit_code, tail = ending["exit"], [*printed, *said]
+            reported = [*self._redact(ending["message"]).splitlines(), *map(self._redact, ending["handling"][::-1])]
+            exit_code, tail = ending["exit"], [*printed, *reported]
         else:
             self._note_stack(last_stack(tail[crash:] if exit_code < 0 else final_output(tail)))
         kills = out_of_memory_kills()
@@ -182,13 +182,13 @@ class ProcessMonitor:
         if not state.finished and not state.cause:
             state.cause, state.error = "unknown", how_it_ended(exit_code)
 
-    def lose_probe(self) -> None:
+    def on_disconnect(self) -> None:
         self.probe, self.ended_at = None, self._clock.now()
         if self.ending is None:  # so what it last said was not its last word
             self._forget_position()
             self._state.group_size = self._state.group_size or None
 
-    def note_reading(self, reading: Reading | None, also_active: bool) -> None:
+    def note_reading(self, reading: ActivityCounters | None, also_active: bool) -> None:
         before, self._reading, self._measured_at = self._reading, reading, self._clock.now()
         if reading is None or before is None or (pid := next(iter(reading.children))) not in before.threads:
             self._active_at = self._measured_at if reading else None
@@ -227,10 +227,10 @@ class ProcessMonitor:
             self._note_main_thread({"stack": frames})
             self._state.detail = "it holds the GIL"
 
-    def _needs_record(self, inspect: bool) -> bool:
+    def _needs_positions(self, inspect: bool) -> bool:
         """Reading it holds the GIL and queries CUDA events, so a rank that gets on with its work is left alone."""
         state = self.state
-        if self.still_for < STALLED_AFTER - 1 or (state.positions is not None and not self._record_is_stale):
+        if self.still_for < STALLED_AFTER - 1 or (state.positions is not None and not self._positions_are_stale):
             return False
         # On NCCL, the counters cannot be trusted to show a send or a receive.
         may_wait = state.pending or (state.backend == "nccl" and state.blocked and bool(self._frames))
@@ -247,9 +247,11 @@ class ProcessMonitor:
         if any(frame.file.endswith("/dataloader.py") for frame in self._frames):
             # In turns, after the rank itself: all write to one file, a few bytes at a time.
             for turn, child in enumerate(children):
-                asyncio.get_running_loop().call_later(_FIRST_TURN + turn * _TURN, self._dump_worker, child)
+                asyncio.get_running_loop().call_later(
+                    _FIRST_DUMP_DELAY + turn * _DUMP_INTERVAL, self._dump_dataloader_worker, child
+                )
 
-    def _dump_worker(self, pid: int) -> None:
+    def _dump_dataloader_worker(self, pid: int) -> None:
         if self.probe:
             self._signalled_at = self._clock.now()
             send_signal(pid, signal.SIGURG)
@@ -261,7 +263,7 @@ class ProcessMonitor:
     def _note_status(self, status: dict[str, Any]) -> None:
         counters, self._state.unwatched = status.pop("counters"), status.pop("why_unrecorded")
         if port := status.pop("store_port"):
-            self.place = replace(self.place, store_port=port)
+            self.rank_info = replace(self.rank_info, store_port=port)
         self._has_sent = status.pop("has_sent")
         vars(self._state).update(status)
         if counters != self._counters:
@@ -278,7 +280,7 @@ class ProcessMonitor:
             state.detail = f"its main code has ended, and Python waits for the thread {thread}, which is no daemon"
         has_run = answer.get("progress", self._progress) != self._progress
         self._progress = answer.get("progress", self._progress)
-        self._record_is_stale |= has_run and state.backend == "nccl"
+        self._positions_are_stale |= has_run and state.backend == "nccl"
         is_held = answer.get("held_for") is None or answer["held_for"] >= _BLOCKED_AFTER
         joining, may_wait = joining_call(frames), may_wait_for_ranks(frames, names)
         self._runs_python = may_wait and (has_run or not is_held) and not joining
@@ -295,5 +297,5 @@ class ProcessMonitor:
             self._dumped = self._dumped and self._probe_is_silent
         self._frames = frames
         state.line = users_line(frames, self._folder)
-        telling = [frame for frame in frames if frame.function not in _PLUMBING][:_STACK_DEPTH]
-        state.stack = [f"{frame.place(self._folder)} {frame.function}" for frame in telling]
+        shown = [frame for frame in frames if frame.function not in _WRAPPER_FUNCTIONS][:_STACK_DEPTH]
+        state.stack = [f"{frame.place(self._folder)} {frame.function}" for frame in shown]

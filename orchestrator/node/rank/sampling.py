@@ -10,9 +10,9 @@ from pathlib import Path
 
 from orchestrator.node.config.node import NodeConfig
 from orchestrator.node.log.console import Console
-from orchestrator.node.rank.activity import Reading, read_activity
+from orchestrator.node.rank.activity import ActivityCounters, read_activity
 from orchestrator.node.rank.command import site_folder
-from orchestrator.node.rank.monitor import LOOK_CLOSER_AFTER, ProcessMonitor
+from orchestrator.node.rank.monitor import READ_ACTIVITY_AFTER, ProcessMonitor
 from orchestrator.node.rank.sockets import read_traffic
 from orchestrator.node.rank.unwatched import why_unwatched
 from orchestrator.node.rank.worker import Worker
@@ -27,13 +27,13 @@ class Sampler:
     """Keeps the monitors of one attempt up to date."""
 
     def __init__(
-        self, workers: list[Worker], config: NodeConfig, children: ProcessManager, console: Console, folder: Path
+        self, workers: list[Worker], config: NodeConfig, processes: ProcessManager, console: Console, folder: Path
     ) -> None:
         self.store_port = 0  # of our torchrun
         self.dumped: dict[ProcessMonitor, int] = {}  # the processes that were asked for all stacks, with their ranks
         self._workers = workers
         self._config = config
-        self._children = children
+        self._processes = processes
         self._console = console
         self._folder = folder
         self._tree: dict[int, list[int]] = {}
@@ -52,9 +52,9 @@ class Sampler:
             if inspect:
                 self.dumped[process] = worker.number_of(process)
             process.read_dumps()
-            process.ask(inspect, self._tree.get(process.pid, []))
+            process.request_status(inspect, self._tree.get(process.pid, []))
         await asyncio.sleep(0.05)  # for their answers
-        if still := [(worker, process) for worker, process in watched if process.still_for >= LOOK_CLOSER_AFTER]:
+        if still := [(worker, process) for worker, process in watched if process.still_for >= READ_ACTIVITY_AFTER]:
             self._tree = await asyncio.to_thread(family_tree)
             readings = await self._read_activity(still, own_processes, peers)
             # A rank whose output waits for a slow reader is not to blame.
@@ -63,7 +63,7 @@ class Sampler:
             for (_, process), reading in zip(still, readings, strict=True):
                 process.note_reading(reading, held_up or (gpus_work and not process.state.waits_on_gpu))
             for worker in running:
-                await self._look_for_unwatched(worker)
+                await self._check_unwatched(worker)
 
     def save_stacks(self, stacks_to: Path) -> None:
         for process, rank in self.dumped.items():
@@ -75,13 +75,15 @@ class Sampler:
 
     async def _read_activity(
         self, watched: list[tuple[Worker, ProcessMonitor]], own_processes: Collection[int], peers: Collection[str]
-    ) -> list[Reading | None]:
-        strays = descendants(os.getpid(), own_processes, self._tree)
-        around = [worker.surroundings(process, self._tree, strays, self.store_port) for worker, process in watched]
+    ) -> list[ActivityCounters | None]:
+        orphans = descendants(os.getpid(), own_processes, self._tree)
+        related = [
+            worker.related_processes(process, self._tree, orphans, self.store_port) for worker, process in watched
+        ]
         traffic = await asyncio.to_thread(read_traffic)
-        return await asyncio.to_thread(lambda: [read_activity(each, traffic, peers) for each in around])
+        return await asyncio.to_thread(lambda: [read_activity(processes, traffic, peers) for processes in related])
 
-    async def _look_for_unwatched(self, worker: Worker) -> None:
+    async def _check_unwatched(self, worker: Worker) -> None:
         reason, ranks = "", worker.living_ranks()
         if worker.command and not (ranks and all(rank.probe and rank.has_joined for rank in ranks)):
             probed = [pid for pid, process in worker.processes.items() if process.probe]
@@ -98,5 +100,5 @@ class Sampler:
         idle = [state for state in states if not state.waits_on_gpu and (state.idle_for or 0) > 0]
         if not self._config.gpus or not idle:
             return False
-        use = await hardware.gpu_use(self._children, self._config.gpus)
+        use = await hardware.gpu_use(self._processes, self._config.gpus)
         return use is None or sum(share > _BUSY_GPU for share in use) > sum(state.waits_on_gpu for state in states)

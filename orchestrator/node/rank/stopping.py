@@ -12,7 +12,7 @@ from orchestrator.node.rank.worker import Worker
 from orchestrator.node.system.processes import ancestors, disposition, is_shell, send_signal
 
 
-class Stop:
+class GracefulStop:
     """Each rank's own process gets the signal, but not its DataLoader workers, which must live while it saves."""
 
     def __init__(self, worker: Worker, folder: Path) -> None:
@@ -20,15 +20,15 @@ class Stop:
         self._worker, self._command, self._folder = worker, worker.command, folder
         self._signalled: list[ProcessMonitor] = []
         send_signal(worker.parent_pid, signal.SIGCONT)  # or it could not tell of the exit
-        pythons = [each for each in worker.processes.values() if each.probe]
-        trainers = worker.living_ranks() or [each for each in pythons if not self._pythons_above(each)]
+        pythons = [process for process in worker.processes.values() if process.probe]
+        trainers = worker.living_ranks() or [process for process in pythons if not self._pythons_above(process)]
         self._known = set(trainers)
-        self._relays_output = not all(each.relay for each in trainers)
-        targets = list(dict.fromkeys(map(self._saver, trainers))) or [self._command]
-        above = {pid for each in targets for pid in self._above(each)} | {self._command.pid}
-        self._above_targets = sorted(above - {each.pid for each in targets})
+        self._relays_output = not all(process.relay for process in trainers)
+        targets = list(dict.fromkeys(map(self._signal_target, trainers))) or [self._command]
+        above = {pid for process in targets for pid in self._above(process)} | {self._command.pid}
+        self._above_targets = sorted(above - {process.pid for process in targets})
         # A trainer that ignores the signal may be waiting for its shell's trap to tell it.
-        if any(disposition(each.pid, signal.SIGTERM) == "ignored" for each in targets):
+        if any(disposition(process.pid, signal.SIGTERM) == "ignored" for process in targets):
             self._release()
         for pid in self._above_targets:
             # Python is held by its probe, where it reaps a child. Paused whole, it would stop serving the ranks' store.
@@ -36,13 +36,13 @@ class Stop:
             if is_shell(pid):
                 send_signal(pid, signal.SIGSTOP)
         self._signal(targets)
-        self.go_on()
+        self.advance()
 
     @property
     def is_over(self) -> bool:
         return not self._above_targets and not any(map(self._worker.is_alive, [self._command, *self._signalled]))
 
-    def go_on(self) -> None:
+    def advance(self) -> None:
         """After any process of the command has started or ended."""
         self._signal([rank for rank in self._worker.living_ranks() if rank.is_launched and rank not in self._known])
         if not any(map(self._worker.is_alive, self._signalled)):
@@ -62,10 +62,12 @@ class Stop:
             self._hold_file(pid).unlink(missing_ok=True)
             send_signal(pid, signal.SIGCONT)
 
-    def _saver(self, trainer: ProcessMonitor) -> ProcessMonitor:
+    def _signal_target(self, trainer: ProcessMonitor) -> ProcessMonitor:
         """The trainer, unless it has no handler and a Python above it has one, through which it may be told."""
         candidates = [trainer, *self._pythons_above(trainer)]
-        return next((each for each in candidates if disposition(each.pid, signal.SIGTERM) == "caught"), trainer)
+        return next(
+            (process for process in candidates if disposition(process.pid, signal.SIGTERM) == "caught"), trainer
+        )
 
     def _above(self, process: ProcessMonitor) -> list[int]:
         """Within the command."""
@@ -74,7 +76,7 @@ class Stop:
 
     def _pythons_above(self, process: ProcessMonitor) -> list[ProcessMonitor]:
         found = filter(None, map(self._worker.processes.get, self._above(process)))
-        return [each for each in found if each.probe and not each.launcher]
+        return [process for process in found if process.probe and not process.launcher]
 
     def _signal(self, processes: list[ProcessMonitor]) -> None:
         for process in processes:

@@ -14,14 +14,19 @@ from orchestrator.node.system.programs import place_script
 
 class Torchrun:
     def __init__(
-        self, config: NodeConfig, children: ProcessManager, console: Console, environment: dict[str, str], spare: bool
+        self,
+        config: NodeConfig,
+        processes: ProcessManager,
+        console: Console,
+        environment: dict[str, str],
+        standby: bool,
     ) -> None:
         self._config = config
         script = config.scratch / "preloader.py"
         if not script.exists():
             place_script(script.name, config.scratch)
-        command = [sys.executable, str(script), *(["--standby"] if spare else [])]
-        self.child = children.start(command, environment, config.scratch, stdin=subprocess.PIPE)
+        command = [sys.executable, str(script), *(["--standby"] if standby else [])]
+        self.child = processes.start(command, environment, config.scratch, stdin=subprocess.PIPE)
         self.relay = OutputRelay(console, "torchrun", [self.child.output])
 
     def start_ranks(self, command: list[str], environment: dict[str, str], port: int, count: int) -> None:
@@ -41,10 +46,10 @@ class Torchrun:
             *command,
         ]
         store = None if topology.is_leader else [config.master_address, port]
-        orders = {"arguments": arguments, "environment": environment, "store": store, "folder": str(config.folder)}
+        settings = {"arguments": arguments, "environment": environment, "store": store, "folder": str(config.folder)}
         if stdin := self.child.process.stdin:
             with contextlib.suppress(BrokenPipeError):  # it has failed, and its exit will say why
-                stdin.write(json.dumps(orders).encode() + b"\n")
+                stdin.write(json.dumps(settings).encode() + b"\n")
                 stdin.flush()
 
     def close(self) -> None:

@@ -14,9 +14,9 @@ def why_unwatched(pid: int, probed: Collection[int], tree: Mapping[int, list[int
     """Takes the command's process. Empty if nothing in it looks like a rank that has no probe."""
     forks = {
         child
-        for each in probed
-        for child in descendants(each, tree=tree)
-        if _read(child, "cmdline") == _read(each, "cmdline")
+        for probed_pid in probed
+        for child in descendants(probed_pid, tree=tree)
+        if _read(child, "cmdline") == _read(probed_pid, "cmdline")
     }
     for process in (pid, *descendants(pid, tree=tree)):
         command_line = _read(process, "cmdline")

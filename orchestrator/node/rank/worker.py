@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from orchestrator.diagnosis.causes import CAUSES
 from orchestrator.diagnosis.evidence import Position, RankState
-from orchestrator.node.rank.activity import Processes
+from orchestrator.node.rank.activity import RelatedProcesses
 from orchestrator.node.rank.monitor import ProcessMonitor
 from orchestrator.node.system.processes import descendants, is_running
 
 _SHELL_CODE_FOR_A_SIGNAL = 128
-_JUST_BEFORE = 3.0
+_RECENTLY_ENDED = 3.0
 
 
 class Worker:
@@ -52,10 +52,10 @@ class Worker:
         if self._ranks and not any(map(self.is_alive, self._ranks.values())):  # the script's next launch
             self._ranks, self._ended, self._first_failure = {}, {}, None
         self._ranks = {number: other for number, other in self._ranks.items() if other is not process}
-        present = self._ranks.get(process.place.rank)
+        present = self._ranks.get(process.rank_info.rank)
         # What a rank starts inherits its variables, and is no rank for that.
         if not present or not self.is_alive(present) or (process.has_joined and not present.has_joined):
-            self._ranks[process.place.rank] = process
+            self._ranks[process.rank_info.rank] = process
 
     def note_end(self, process: ProcessMonitor) -> None:
         """When its probe's connection has closed."""
@@ -69,7 +69,7 @@ class Worker:
 
     async def note_reaped(self, pid: int, exit_code: int) -> bool:
         """Takes the exit of a process from its parent's probe, and returns whether it was a rank."""
-        process = next((each for each in self._ranks.values() if each.pid == pid), None)
+        process = next((process for process in self._ranks.values() if process.pid == pid), None)
         if not process or not self.command or process is self.command:
             return False
         if exit_code and self._first_failure and not process.state.cause:  # a launcher ends the others at once
@@ -82,28 +82,38 @@ class Worker:
     async def find_culprits(self, exit_code: int) -> None:
         """Once the command has failed. Its exit code decides that, and its processes tell who did it and where."""
         assert self.command
-        ending = [each for each in self.processes.values() if each.ending is not None or not is_running(each.pid)]
-        ended = [each for each in (*self._ended.values(), *ending) if each is not self.command]
-        ranks = [each for each in ended if each in self._ranks.values()]
-        unexplained = [each for each in ranks if each.state.exit_code is None]  # a shell has reaped them
+        ending = [
+            process for process in self.processes.values() if process.ending is not None or not is_running(process.pid)
+        ]
+        ended = [process for process in (*self._ended.values(), *ending) if process is not self.command]
+        ranks = [process for process in ended if process in self._ranks.values()]
+        unexplained = [process for process in ranks if process.state.exit_code is None]  # a shell has reaped them
         # What is no rank may have failed long ago, and been got over. A Python command knows best why it ends.
-        recent = [each for each in ended if not each.launcher and (each.probe or each.ended_for < _JUST_BEFORE)]
+        recent = [
+            process
+            for process in ended
+            if not process.launcher and (process.probe or process.ended_for < _RECENTLY_ENDED)
+        ]
         last = [] if self.command.ending else recent[-1:]
-        for process in dict.fromkeys([] if any(each.state.cause for each in ranks) else [*unexplained[-1:], *last]):
+        for process in dict.fromkeys(
+            [] if any(process.state.cause for process in ranks) else [*unexplained[-1:], *last]
+        ):
             by_signal = process.ending is None and exit_code > _SHELL_CODE_FOR_A_SIGNAL
             if by_signal or (process.ending is None and process in ranks) or "exit" in (process.ending or {}):
                 code = _SHELL_CODE_FOR_A_SIGNAL - exit_code if by_signal else (process.ending or {}).get("exit")
                 await process.explain(code or exit_code, self.command.relay)
-        failed = [each for each in ranks if each.state.cause] or [each for each in last if each.state.cause]
-        self._culprits = [each for each in failed if each.pid not in self._ended_by_launcher]
+        failed = [process for process in ranks if process.state.cause] or [
+            process for process in last if process.state.cause
+        ]
+        self._culprits = [process for process in failed if process.pid not in self._ended_by_launcher]
 
     def overlooked_failure(self) -> RankState | None:
         """For a command that has exited 0: the first rank of its last launch that did not."""
-        failed = (each for each in self._ranks.values() if each is not self.command and each.state.cause)
+        failed = (process for process in self._ranks.values() if process is not self.command and process.state.cause)
         own = [
-            each
-            for each in failed
-            if each.pid not in self._ended_by_launcher and not CAUSES[each.state.cause].secondary
+            process
+            for process in failed
+            if process.pid not in self._ended_by_launcher and not CAUSES[process.state.cause].secondary
         ]
         return replace(own[0].state, rank=self.number_of(own[0])) if own else None
 
@@ -119,23 +129,25 @@ class Worker:
             return []
         ranks = list(self._ranks.values())
         last_end = max((process.ended_at for process in ranks), default=float("-inf"))
-        later = [each for each in self.processes.values() if each.probe and each.started_at > last_end]
+        later = [process for process in self.processes.values() if process.probe and process.started_at > last_end]
         if self.living_ranks() or (ranks and not later):
             return ranks
-        parents = {each.pid for each in later if each.has_torch and not each.launcher}
-        outermost = [each for each in later if not parents.intersection(each.ancestors)]
-        return [max(outermost, key=lambda each: (each.has_torch, not each.launcher), default=self.command)]
+        parents = {process.pid for process in later if process.has_torch and not process.launcher}
+        outermost = [process for process in later if not parents.intersection(process.ancestors)]
+        return [max(outermost, key=lambda process: (process.has_torch, not process.launcher), default=self.command)]
 
-    def surroundings(
-        self, process: ProcessMonitor, tree: Mapping[int, list[int]], strays: Collection[int], store_port: int
-    ) -> Processes:
+    def related_processes(
+        self, process: ProcessMonitor, tree: Mapping[int, list[int]], orphans: Collection[int], store_port: int
+    ) -> RelatedProcesses:
         """Whose activity counts for a watched process."""
         assert self.command
-        ranks, ports = [each.pid for each in self.living_ranks()], {store_port, process.place.store_port}
+        ranks, ports = [process.pid for process in self.living_ranks()], {store_port, process.rank_info.store_port}
         # A launcher polls its ranks and its store whether or not they get anywhere.
-        launchers = {each.pid for each in self.processes.values() if each.launcher}
-        launched = [each for each in self.processes.values() if each.is_launched]
-        launchers |= {each.ancestors[0] for each in launched if each.pid in ranks} - {each.pid for each in launched}
+        launchers = {process.pid for process in self.processes.values() if process.launcher}
+        launched = [process for process in self.processes.values() if process.is_launched]
+        launchers |= {process.ancestors[0] for process in launched if process.pid in ranks} - {
+            process.pid for process in launched
+        }
         others = (
             [self.command.pid, *descendants(self.command.pid, ranks, tree)] if self.command.pid not in ranks else []
         )
@@ -143,16 +155,16 @@ class Worker:
             others = [pid for pid in others if pid not in launchers]
         if process.pid in ranks:
             below = descendants(process.pid, ranks, tree)
-            strays = set(strays).difference(ranks, *(descendants(pid, tree=tree) for pid in ranks))
-            return Processes(process.pid, process.probe_thread, below, [*others, *strays], ports)
+            orphans = set(orphans).difference(ranks, *(descendants(pid, tree=tree) for pid in ranks))
+            return RelatedProcesses(process.pid, process.probe_thread, below, [*others, *orphans], ports)
         main = process if self.is_alive(process) else self.command
-        return Processes(main.pid, main.probe_thread, [pid for pid in others if pid != main.pid], strays, ports)
+        return RelatedProcesses(main.pid, main.probe_thread, [pid for pid in others if pid != main.pid], orphans, ports)
 
     def number_of(self, process: ProcessMonitor) -> int:
         """Its rank in the job. A world that lies within this command follows those of the commands before it."""
         if process not in self._ranks.values() or (len(self._ranks) == 1 and not process.is_launched):
             return self.rank
-        return self._offset(process) + process.place.rank
+        return self._offset(process) + process.rank_info.rank
 
     def states(self) -> list[RankState]:
         if not self.command:
@@ -160,7 +172,9 @@ class Worker:
         command, watched = self._state_of_command(), self.watched()
         if self._culprits and self._culprits[0] not in watched:
             watched = [self._culprits[0], *watched[1:]]
-        states = [command if process is self.command else self._below(command, process) for process in watched]
+        states = [
+            command if process is self.command else self._state_of_descendant(command, process) for process in watched
+        ]
         if command.cause and not any(state.cause and state.gone for state in states):
             states[0] = replace(command, positions=None)
         for process, state in zip(watched, states, strict=True):
@@ -181,7 +195,7 @@ class Worker:
             state.cause = state.error = ""
         return state
 
-    def _below(self, command: RankState, process: ProcessMonitor) -> RankState:
+    def _state_of_descendant(self, command: RankState, process: ProcessMonitor) -> RankState:
         state = process.state
         if command.finished:  # only the command's own ending counts
             return replace(state, finished=True, exit_code=command.exit_code, cause="", error="")
@@ -197,8 +211,8 @@ class Worker:
         return state
 
     def _offset(self, process: ProcessMonitor) -> int:
-        size = process.place.world_size
-        here = max(len(self._ranks), process.place.local_size if process.is_launched else 0)
+        size = process.rank_info.world_size
+        here = max(len(self._ranks), process.rank_info.local_size if process.is_launched else 0)
         return self.rank * size if size <= here else 0
 
 

@@ -24,9 +24,9 @@ from orchestrator.node.log.bugs import BugReporter
 from orchestrator.node.log.console import Console
 from orchestrator.node.log.relay import OutputRelay
 from orchestrator.node.rank.command import write_command
-from orchestrator.node.rank.monitor import Place, ProcessMonitor
+from orchestrator.node.rank.monitor import ProcessMonitor, RankInfo
 from orchestrator.node.rank.sampling import Sampler
-from orchestrator.node.rank.stopping import Stop
+from orchestrator.node.rank.stopping import GracefulStop
 from orchestrator.node.rank.torchrun import Torchrun
 from orchestrator.node.rank.unwatched import NO_PYTHON
 from orchestrator.node.rank.worker import Worker
@@ -41,7 +41,7 @@ class WorkerGroup:
     def __init__(
         self,
         config: NodeConfig,
-        children: ProcessManager,
+        processes: ProcessManager,
         console: Console,
         clock: Clock,
         torchrun: Torchrun,
@@ -60,16 +60,16 @@ class WorkerGroup:
         self._is_test = is_test
         self._bugs = BugReporter(console, config.topology.host)
         self._failed_start: JobFailure | None = None
-        self._stops: dict[Worker, Stop] | None = None  # once it is being ended
+        self._stops: dict[Worker, GracefulStop] | None = None  # once it is being ended
         self._server: asyncio.AbstractServer | None = None
         self._pipes: dict[int, list[int]] = {}
         self._relays: list[OutputRelay] = []
-        self._links: set[asyncio.StreamWriter] = set()
+        self._connections: set[asyncio.StreamWriter] = set()
         count = config.procs if is_test else config.workers
         first, expects_launcher = config.topology.node_rank * count, config.plan.launcher == "script"
         self._workers = [Worker(first + local, expects_launcher, self._new_monitor) for local in range(count)]
         self._started = {worker: asyncio.Event() for worker in self._workers}
-        self._sampler = Sampler(self._workers, config, children, console, self.folder)
+        self._sampler = Sampler(self._workers, config, processes, console, self.folder)
 
     def states(self) -> list[RankState]:
         return [state for worker in self._workers for state in worker.states()]
@@ -91,7 +91,9 @@ class WorkerGroup:
             for fifo in fifos:
                 os.mkfifo(fifo)
             self._pipes[local_rank] = _open_all(fifos)
-        self._server = await asyncio.start_unix_server(self._listen, self.folder / "agent", limit=wire.MESSAGE_LIMIT)
+        self._server = await asyncio.start_unix_server(
+            self._on_connection, self.folder / "agent", limit=wire.MESSAGE_LIMIT
+        )
         parent = [sys.executable, "-I", "-S", str(place_script("parent.py", self.folder))]
         self._torchrun.start_ranks(parent, environment, port, len(self._workers))
 
@@ -104,15 +106,15 @@ class WorkerGroup:
 
     def terminate(self) -> None:
         if self._stops is None:
-            self._stops = {worker: Stop(worker, self.folder) for worker in self._workers if worker.command}
+            self._stops = {worker: GracefulStop(worker, self.folder) for worker in self._workers if worker.command}
 
     async def close(self, stacks_to: Path) -> None:
         """Once its processes are gone."""
         if self._server:
             self._server.close()
         self._torchrun.close()
-        for link in list(self._links):
-            link.transport.abort()
+        for connection in list(self._connections):
+            connection.transport.abort()
         for pipe in (pipe for _ in range(len(self._pipes)) for pipe in self._pipes.popitem()[1]):
             os.close(pipe)
         for relay in (self._torchrun.relay, *self._relays):
@@ -124,24 +126,24 @@ class WorkerGroup:
         host, stacks = self._config.topology.host, self.folder / f"stacks-{pid}"
         return ProcessMonitor(pid, host, self._config.folder, stacks, self._clock, self._console.redact)
 
-    async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._links.add(writer)
+    async def _on_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._connections.add(writer)
         hello = await _read(reader) or {}
         try:
             if _is_hello(hello, "parent", "local_rank", self._pipes):
-                await self._hear_parent(hello, reader)
+                await self._on_parent_connect(hello, reader)
                 return  # its connection stays open, or it would leave
             if _is_hello(hello, "probe", "worker", range(len(self._workers))):
-                await self._hear_probe(hello, reader, writer)
+                await self._on_probe_connect(hello, reader, writer)
         except Exception as error:
             if hello["role"] == "parent" or hello.get("fifos"):  # nobody would read the rank's output
                 self._failed_start = JobFailure(self._bugs.verdict("start a rank", error))
             else:
                 self._bugs.show("watch a process", error)
-        self._links.discard(writer)
+        self._connections.discard(writer)
         writer.transport.abort()
 
-    async def _hear_parent(self, hello: dict[str, int], reader: asyncio.StreamReader) -> None:
+    async def _on_parent_connect(self, hello: dict[str, int], reader: asyncio.StreamReader) -> None:
         worker, pid = self._workers[hello["local_rank"]], hello["pid"]
         command = worker.command = worker.monitor(pid)
         worker.parent_pid = hello["parent"]
@@ -152,7 +154,7 @@ class WorkerGroup:
         )
         self._started[worker].set()
         if self._stops is not None:
-            self._stops[worker] = Stop(worker, self.folder)
+            self._stops[worker] = GracefulStop(worker, self.folder)
         if message := await _read(reader):
             exit_code = message["exit_code"]
         else:  # the parent was killed, and with it our only way to learn how the rank ends
@@ -167,8 +169,8 @@ class WorkerGroup:
             self._note_change(worker)
 
     async def _explain_exit(self, worker: Worker, command: ProcessMonitor, exit_code: int) -> None:
-        await self._wait_for_last_words(worker)
-        command.lose_probe()
+        await self._wait_for_last_messages(worker)
+        command.on_disconnect()
         if exit_code and not command.state.finished:
             await worker.find_culprits(exit_code)
         if not exit_code and self._stops is None and (failed := worker.overlooked_failure()):
@@ -177,46 +179,50 @@ class WorkerGroup:
             worker.unwatched = worker.unwatched or NO_PYTHON
         await command.note_exit(exit_code)
 
-    async def _wait_for_last_words(self, worker: Worker) -> None:
+    async def _wait_for_last_messages(self, worker: Worker) -> None:
         """A quick rank's probe may not even have been accepted yet.
 
         It counts turns of the loop, as one timer could fire before a busy agent has read anything.
         """
         for _ in range(20):
-            if worker.had_probe and not any(each.probe and each.ending is None for each in worker.processes.values()):
+            if worker.had_probe and not any(
+                process.probe and process.ending is None for process in worker.processes.values()
+            ):
                 return
             await asyncio.sleep(0.01)
 
-    async def _hear_probe(
+    async def _on_probe_connect(
         self, hello: dict[str, Any], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         worker = self._workers[hello["worker"]]
         await self._started[worker].wait()  # under load, a probe can be quicker than its parent
         process = worker.monitor(hello["pid"])
-        process.gain_probe(writer)
+        process.on_connect(writer)
         process.ancestors = [hello["parent"], *ancestors(hello["parent"])]
-        process.is_launched, process.place = hello["launched"], Place(**hello["place"])
+        process.is_launched, process.rank_info = hello["launched"], RankInfo(**hello["place"])
         process.launcher = launcher_of([word for word in hello["words"] if not word.startswith(str(self.folder))])
         worker.note_process(process)
         if hello["fifos"]:
             process.relay = self._relay(worker.number_of(process), _open_all(hello["fifos"]))
         if process.is_launched and process in worker.living_ranks():
-            self._announce(process.pid, worker.number_of(process), process.place.local_rank, process.place.world_size)
+            self._announce(
+                process.pid, worker.number_of(process), process.rank_info.local_rank, process.rank_info.world_size
+            )
         self._note_change(worker, is_ending=False)
         try:
             while message := await _read(reader):
                 if process.probe is writer:  # after an exec, there is a newer one
                     with self._bugs.shown("watch a process"):
-                        await self._hear_message(worker, process, message)
+                        await self._on_probe_message(worker, process, message)
         finally:
             if is_current := process.probe is writer:
-                process.lose_probe()
+                process.on_disconnect()
         if is_current:
             with self._bugs.shown("watch a process"):
-                await self._note_hang_up(worker, process)
+                await self._on_probe_disconnect(worker, process)
 
-    async def _hear_message(self, worker: Worker, process: ProcessMonitor, message: dict[str, Any]) -> None:
-        process.hear_probe(message)
+    async def _on_probe_message(self, worker: Worker, process: ProcessMonitor, message: dict[str, Any]) -> None:
+        process.on_message(message)
         if not self.stepping and not self._is_test and message.get("status", {}).get("completed"):
             self.stepping = True
             self._console.event("stepping")
@@ -225,9 +231,9 @@ class WorkerGroup:
                 process is worker.command and self._config.plan.launcher != "script"
             )
             worker.note_process(process)
-            world_size = process.place.world_size if self._config.plan.launcher == "script" else 0
+            world_size = process.rank_info.world_size if self._config.plan.launcher == "script" else 0
             if not was_known and process in worker.living_ranks():
-                self._announce(process.pid, worker.number_of(process), process.place.local_rank, world_size)
+                self._announce(process.pid, worker.number_of(process), process.rank_info.local_rank, world_size)
         if "reaped" in message and await worker.note_reaped(message["reaped"], message["exit_code"]):
             self._note_change(worker)
         if "ended" in message:
@@ -236,7 +242,7 @@ class WorkerGroup:
                 await process.explain(message.get("exit", 1))
             self._note_change(worker)
 
-    async def _note_hang_up(self, worker: Worker, process: ProcessMonitor) -> None:
+    async def _on_probe_disconnect(self, worker: Worker, process: ProcessMonitor) -> None:
         """The connection also closes in an exec, and when a script closes all its files."""
         pause = 0.005
         while not process.probe and is_running(process.pid) and self.folder.exists():
@@ -249,7 +255,7 @@ class WorkerGroup:
 
     def _note_change(self, worker: Worker, is_ending: bool = True) -> None:
         if self._stops and worker in self._stops:
-            self._stops[worker].go_on()
+            self._stops[worker].advance()
         if is_ending:
             self._on_ending()
 

@@ -113,7 +113,7 @@ def test_links_in_the_model_become_copies(make_node, host):
     assert not node.warnings
 
 
-def test_a_link_to_nothing_is_no_model_and_one_to_torn_weights_is_torn(node):
+def test_a_link_to_nothing_is_no_model_and_one_to_truncated_weights_is_truncated(node):
     write(node.checkpoints, {"torn.pt": weights("w")[:-10]})
     (node.model / "gone.pt").symlink_to(node.checkpoints / "pruned.pt")
     (node.model / "model.pt").symlink_to(node.checkpoints / "torn.pt")

@@ -5,7 +5,7 @@ import pytest
 from tests.support.models import read, weights, write
 
 OLD, NEW = weights("old"), weights("new")
-TORN = NEW[:-10]
+TRUNCATED = NEW[:-10]
 
 
 @pytest.mark.parametrize("host", ["algo-1", "algo-2"])
@@ -54,8 +54,8 @@ def test_each_name_gets_its_newest_version_and_the_warning_says_from_where(node)
 
 
 @pytest.mark.parametrize("finished", [True, False])
-@pytest.mark.parametrize("remains", [TORN, b""])
-def test_a_save_that_was_cut_off_gives_way_to_the_one_before(node, finished, remains):
+@pytest.mark.parametrize("remains", [TRUNCATED, b""])
+def test_an_interrupted_save_gives_way_to_the_one_before(node, finished, remains):
     node.attempt({"best.pt": OLD})
     node.attempt({"best.pt": remains})
     if finished:
@@ -64,15 +64,15 @@ def test_a_save_that_was_cut_off_gives_way_to_the_one_before(node, finished, rem
     assert read(node.output) == {"attempt-1/model/best.pt": remains}
 
 
-def test_a_finished_attempt_s_torn_file_is_not_papered_over(node):
+def test_a_finished_attempt_s_truncated_file_is_not_replaced(node):
     node.attempt({"model.pt": OLD})
-    node.attempt({"model.pt": TORN})
-    assert node.end() == {"model.pt": TORN}
+    node.attempt({"model.pt": TRUNCATED})
+    assert node.end() == {"model.pt": TRUNCATED}
     assert node.listing.truncated == ["model.pt"]
 
 
-def test_a_torn_file_stays_in_the_output_and_is_named(node):
-    node.attempt({"whole.pt": OLD, "torn.anything": TORN})
+def test_a_truncated_file_stays_in_the_output_and_is_named(node):
+    node.attempt({"whole.pt": OLD, "torn.anything": TRUNCATED})
     node.attempt()
     assert node.end() == {"whole.pt": OLD}
     assert node.warnings[0].endswith("cut short or were open at the kill: attempt-0/model/torn.anything")
@@ -124,12 +124,12 @@ def test_the_script_s_own_output_is_not_overwritten(node):
 
 def test_without_the_guard_no_file_is_judged(make_node):
     node = make_node(checkpoint_guard=False)
-    node.attempt({"part.zip.001": TORN})
+    node.attempt({"part.zip.001": TRUNCATED})
     writer = node.begin_writing("table.db")
     node.folder.note_open_files()
     writer.kill()
     node.attempt({"empty": b""})
-    assert node.end() == {"part.zip.001": TORN, "table.db": b"half", "empty": b""}
+    assert node.end() == {"part.zip.001": TRUNCATED, "table.db": b"half", "empty": b""}
     assert (node.listing.truncated, node.listing.doubtful) == ([], [])
 
 

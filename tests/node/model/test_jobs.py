@@ -36,7 +36,7 @@ def test_every_node_gets_back_what_it_saved_before_finalize_and_links_become_cop
     assert (job.hosts[1].root / "output/data/algo-2/attempt-0/model/export.onnx").read_text() == "half\n"
 
 
-def test_a_job_whose_weights_are_cut_short_has_not_completed(cluster):
+def test_a_job_whose_weights_are_truncated_has_not_completed(cluster):
     script = """
         import atexit, os, signal, zipfile
         @atexit.register

@@ -19,17 +19,17 @@ def test_a_writer_that_dies_with_no_signal_from_the_agent_was_seen(node, watch):
     writer = node.begin_writing("best.onnx")
     wait_for(lambda: watch.was_open("best.onnx"))
     writer.kill()
-    watch.look()
+    watch.poll()
     assert watch.was_open("best.onnx")
     watch.start()
     assert not watch.was_open("best.onnx")
 
 
-def test_a_writer_that_finished_and_exited_between_two_looks_is_not_taken_for_killed(node, watch):
+def test_a_writer_that_finished_and_exited_between_two_polls_is_not_taken_for_killed(node, watch):
     writer = node.begin_writing("best.onnx")
-    watch.look()
+    watch.poll()
     writer.finish()
     writer.kill()
     os.utime(node.model / "best.onnx", (2**32, 2**32))  # file times are coarser than this test is long
-    watch.look()
+    watch.poll()
     assert not watch.was_open("best.onnx")

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.node.rank.activity import Reading, was_active
+from orchestrator.node.rank.activity import ActivityCounters, was_active
 
-BEFORE = Reading({1: 100, 2: 0}, {1: 0, 9: 50}, 10, 20, False, {7: 1000}, {8: 0})
+BEFORE = ActivityCounters({1: 100, 2: 0}, {1: 0, 9: 50}, 10, 20, False, {7: 1000}, {8: 0})
 SPINNING = {"threads": {1: 200, 2: 0}}
 ABSENT = {"in_call": False, "waiting": False, "on_nccl": True, "spins": False}
 WAITS_ON_NCCL = {"in_call": False, "waiting": True, "on_nccl": True, "spins": True}

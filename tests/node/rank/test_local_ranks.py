@@ -12,10 +12,10 @@ from orchestrator.node.system.processes import ProcessManager
 from orchestrator.node.rank.local_ranks import LocalRanks
 
 async def main():
-    children = ProcessManager()
-    rank = children.start(["sleep", "60"])
-    upload = asyncio.create_task(children.capture(["sh", "-c", "sleep 0.3; echo uploaded"], None, is_own=True))
-    ranks = LocalRanks(None, children, None, None, None, None)
+    processes = ProcessManager()
+    rank = processes.start(["sleep", "60"])
+    upload = asyncio.create_task(processes.capture(["sh", "-c", "sleep 0.3; echo uploaded"], None, is_own=True))
+    ranks = LocalRanks(None, processes, None, None, None, None)
     survivors = await ranks.kill(servers_too=False)  # the upload starts meanwhile
     print(survivors, await rank.exited, await upload)
 
@@ -25,5 +25,5 @@ asyncio.run(main())
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_an_upload_that_starts_while_the_ranks_are_killed_is_spared():
-    said = subprocess.run([sys.executable, "-c", AGENT], capture_output=True, text=True, check=True).stdout
-    assert said == "[] -9 (0, 'uploaded\\n')\n"
+    output = subprocess.run([sys.executable, "-c", AGENT], capture_output=True, text=True, check=True).stdout
+    assert output == "[] -9 (0, 'uploaded\\n')\n"

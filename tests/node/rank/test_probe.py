@@ -12,7 +12,7 @@ import pytest
 
 from orchestrator.node.rank.command import install_probe
 
-LOOK_AROUND = """
+PRINT_SURROUNDINGS = """
 import os, sys, __main__, select, threading
 print(threading.active_count())
 print(sys.argv, __name__, __file__, sys.path, sorted(vars(__main__)), __main__.__dict__ is globals(), __package__)
@@ -46,11 +46,11 @@ def run(tmp_path):
             env = {**os.environ, "LOCAL_RANK": "0", "PYTHONPATH": os.pathsep.join(path)}
             command = [sys.executable, *before, *target, "a b", "-m"]
             done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-            said = None
+            last_message = None
             if how:
                 with agent.accept()[0] as connection:
-                    said = json.loads(connection.makefile().readlines()[-1])
-            return (done.returncode, done.stdout, done.stderr), said
+                    last_message = json.loads(connection.makefile().readlines()[-1])
+            return (done.returncode, done.stdout, done.stderr), last_message
 
         yield run
 
@@ -58,7 +58,7 @@ def run(tmp_path):
 @pytest.mark.parametrize(("target", "how"), [(["train.py"], "main"), (["-m", "train"], "main"), (["train.py"], "site")])
 def test_the_script_sees_no_difference(run, tmp_path, target, how):
     (tmp_path / "socket.py").write_text("MINE = True")
-    text = LOOK_AROUND.replace("select", "socket")
+    text = PRINT_SURROUNDINGS.replace("select", "socket")
     plain, _ = run(text, target)
     assert plain[0] == 0
     assert run(text, target, how)[0] == plain
@@ -66,7 +66,7 @@ def test_the_script_sees_no_difference(run, tmp_path, target, how):
 
 @pytest.mark.parametrize("how", ["main", "site"])
 @pytest.mark.parametrize(
-    ("text", "says"),
+    ("text", "fields"),
     [
         ("pass", set()),
         ("raise SystemExit(0)", set()),
@@ -79,11 +79,11 @@ def test_the_script_sees_no_difference(run, tmp_path, target, how):
         ("import os; os.waitpid(1, 0)", {"raised"}),
     ],
 )
-def test_it_ends_as_it_would_and_the_probe_tells_how(run, text, says, how):
-    watched, said = run(text, how=how)
+def test_it_ends_as_it_would_and_the_probe_tells_how(run, text, fields, how):
+    watched, last_message = run(text, how=how)
     assert watched == run(text)[0]
-    assert said.keys() & {"exit", "raised"} == says
-    assert said["final"] == (how == "main")
+    assert last_message.keys() & {"exit", "raised"} == fields
+    assert last_message["final"] == (how == "main")
 
 
 def test_a_probe_that_cannot_reach_its_agent_lets_the_script_run(tmp_path):
