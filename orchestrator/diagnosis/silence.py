@@ -1,4 +1,4 @@
-"""When a node that has gone quiet counts as lost."""
+"""The rules for when a node that sends no heartbeat counts as lost."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from orchestrator.contract.names import name_some
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import blame_nodes
 
-QUIET_AFTER = 3.0  # what it last said is now too old to judge by
+QUIET_AFTER = 3.0  # seconds, after which a node's last report is too old to judge by
 MIN_HEARTBEAT_TIMEOUT = 10.0  # TCP needs about this long to recover from a short blip
 MAX_HEARTBEAT_TIMEOUT = 1800.0
 JOIN_TIMEOUT = 900.0  # downloads end at different times, and names resolve late
@@ -16,7 +16,9 @@ _SHORT_TIMEOUT = 5.0
 
 @dataclass(frozen=True)
 class Contact:
-    silent_for: float = 0.0
+    """The state of the connection to another node's agent."""
+
+    silent_for: float = 0.0  # seconds since its last message
     closed: bool = False  # its agent hung up and listens no more, which a frozen or cut-off one never does
 
     @property
@@ -25,11 +27,11 @@ class Contact:
 
     @property
     def is_out_of_reach(self) -> bool:
-        """Enough to stop waiting for it once the job is ending anyway."""
+        """Whether to stop waiting for the node, if the job is ending anyway."""
         return self.silent_for >= _SHORT_TIMEOUT
 
     def is_lost(self, hang_timeout: float | None, ranks_work: bool = False) -> bool:
-        """While ranks work, only the agents' link may be down."""
+        """Whether to give the node up. It gets longer while `ranks_work`, as only the agents' link may be down."""
         if self.closed:
             return self.is_out_of_reach
         limit = heartbeat_timeout(hang_timeout)
@@ -43,7 +45,7 @@ def heartbeat_timeout(hang_timeout: float | None) -> float:
 def node_lost(
     lost: Sequence[str], closed: bool, *, hosts: Sequence[str], procs: int, observer: str, observer_is_cut_off: bool
 ) -> Verdict:
-    """The verdict of `observer` on nodes that it no longer hears."""
+    """Return the verdict of `observer` on the nodes that it has lost."""
     if observer_is_cut_off or (len(lost) == len(hosts) - 1 > 1 and not closed):
         lost, summary = [observer], f"{observer} is cut off from all other nodes"
     elif closed:

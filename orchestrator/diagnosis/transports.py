@@ -17,6 +17,8 @@ _NETWORK_ADVICE = (
 
 @dataclass(frozen=True)
 class TransportOption:
+    """One way to configure NCCL or replace it, with what that costs in speed."""
+
     name: str
     cost: str = ""
     variables: dict[str, str] = field(default_factory=dict)
@@ -41,12 +43,13 @@ class TransportTestResult:
 
 
 def suspects_transport(verdict: Verdict, ranks: Sequence[RankState]) -> bool:
+    """Whether a failure came in the first collective, and has a cause that another transport might avoid."""
     in_first_collective = any(state.backend for state in ranks) and not any(state.completed for state in ranks)
     return verdict.cause in _CAUSES and in_first_collective
 
 
 def transports(*, efa: bool, allow_gloo: bool) -> list[TransportOption]:
-    """In the order to try them."""
+    """Return the options in the order to try them, the default first."""
     no_p2p = {"NCCL_P2P_DISABLE": "1"}
     no_shm = {**no_p2p, "NCCL_SHM_DISABLE": "1"}
     options = [
@@ -67,14 +70,20 @@ def transports(*, efa: bool, allow_gloo: bool) -> list[TransportOption]:
 def left_to_try(
     options: Sequence[TransportOption], results: Mapping[str, Sequence[TransportTestResult]]
 ) -> list[TransportOption]:
-    """After the first of `ladder` has failed. A fault between nodes is no reason to slow the GPUs within each."""
+    """Return the options after the first, which has failed with these `results`.
+
+    For a fault between nodes, sockets come first, as that is no reason to slow the GPUs within each node.
+    """
     signs = {sign for of_host in results.values() for result in of_host for sign in (result.stage, result.cause)}
     is_between = "efa-failure" in signs or signs.isdisjoint(("within", "p2p-failure", "shm-exhausted"))
     return sorted(options[1:], key=lambda transport: not (is_between and transport == _SOCKETS))
 
 
 def locate_fault(results: Mapping[str, Sequence[TransportTestResult]]) -> Verdict | None:
-    """Takes the hosts in order. Ranks in a later stage only wait for those in an earlier one."""
+    """Return a verdict on where a test failed, or None if it passed. `results` has the hosts in order.
+
+    The earliest stage is to blame, as ranks in a later one only wait for it.
+    """
     hosts = list(results)
     everyone = [(host, result) for host, of_host in results.items() for result in of_host]
     if all(result.stage == "done" for _, result in everyone):

@@ -68,6 +68,7 @@ async def _with_hardware(config: NodeConfig, processes: ProcessManager, address:
 
 
 def _log_start(config: NodeConfig, console: Console) -> None:
+    """Log the node's place in the job and its hardware, as text and as the `started` event."""
     topology = config.topology
     console.info(
         f"{topology.host} is node {topology.node_rank} of {len(topology.hosts)}, led by {topology.leader}: "

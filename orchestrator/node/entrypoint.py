@@ -1,4 +1,4 @@
-"""`orchestrator-node`: works out what to run, runs the agent, and turns whatever happens into an exit code."""
+"""The `orchestrator-node` command: reads the job's config, runs `agent.py`, and turns any end into an exit code."""
 
 import asyncio
 import os
@@ -24,10 +24,11 @@ from orchestrator.node.failure import JobFailure, failure
 from orchestrator.node.log.console import Console
 from orchestrator.node.outcome import Outcome, reserve_failure_file
 
-_LONGEST_TEMPORARY_FOLDER = 50  # a socket's path holds about 100 bytes
+_LONGEST_TEMPORARY_FOLDER = 50  # a Unix socket's path holds about 100 bytes
 
 
 def main() -> NoReturn:
+    """Run the node's part of the job and exit. A job that has staged its own agent is handed over to that one."""
     layout = Layout(Path(os.environ.get(ROOT_VARIABLE) or SAGEMAKER_ROOT).absolute())
     arguments = sys.argv[1:]
     if arguments == ["train"] and layout.staged_agent.is_file() and not __file__.startswith(str(layout.staged_agent)):
@@ -42,6 +43,7 @@ def main() -> NoReturn:
 
 
 def _run(layout: Layout, arguments: list[str], console: Console, stop_requested: list[int]) -> int:
+    """Run the agent and return its exit code. An error that it did not handle becomes the job's failure reason."""
     scratch = None
     try:
         plan = None if arguments == ["train"] else plan_from_arguments(arguments)
@@ -69,7 +71,10 @@ def _run(layout: Layout, arguments: list[str], console: Console, stop_requested:
 
 
 def read_node_config(layout: Layout, plan: Plan | None, run: str, scratch: Path) -> NodeConfig:
-    """Without a plan from the command line, it takes the staged one, or else the toolkit's hyperparameters."""
+    """Read SageMaker's config files, and find the plan and the source.
+
+    The plan is the one from the command line, or else the staged one, or else made from the toolkit's hyperparameters.
+    """
     sent = read_config(layout, "hyperparameters.json")
     topology = read_topology(layout, toolkit.training_groups(read_hyperparameters(sent)))
     folder, source, for_toolkit = Path.cwd(), None, False

@@ -1,10 +1,12 @@
-"""How the node's code gives up."""
+"""The exception that carries a verdict out of any of the node's code."""
 
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis.evidence import blame_nodes
 
 
 class JobFailure(Exception):
+    """A failure with its verdict. `reason` says why no restart follows."""
+
     def __init__(self, verdict: Verdict, reason: str = "", stalled_seconds: float = 0) -> None:
         super().__init__(verdict.summary)
         self.verdict = verdict
@@ -13,5 +15,6 @@ class JobFailure(Exception):
 
 
 def failure(cause: str, node: str | None, what: str, advice: str = "") -> JobFailure:
+    """Return a JobFailure that blames `node`, if one is given. The advice defaults to the cause's own."""
     summary = f"{node}: {what}" if node else what
     return JobFailure(blame_nodes(cause, [node] if node else [], summary, advice=advice))

@@ -1,4 +1,4 @@
-"""How a job ends on a node."""
+"""How a job ends on a node: its exit code, and the failure file that SageMaker reads."""
 
 import contextlib
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from orchestrator.node.log.console import Console
 
 @dataclass(frozen=True)
 class Outcome:
+    """The job's final state, with the verdict if it failed."""
+
     state: Literal["completed", "failed", "stopped"]
     verdict: Verdict | None = None
 
@@ -28,6 +30,7 @@ class Outcome:
         return cls(values["state"], values["verdict"] and Verdict.from_dict(values["verdict"]))
 
     def declare(self, layout: Layout, console: Console) -> None:
+        """Log the outcome, and write a failure's text to the file that SageMaker shows as FailureReason."""
         text = console.secrets.redact_verdict(self.verdict).failure_text() if self.verdict else ""
         with contextlib.suppress(OSError):
             _reserve(layout).unlink(missing_ok=True)
@@ -39,7 +42,7 @@ class Outcome:
 
 
 def reserve_failure_file(layout: Layout) -> None:
-    """So that there is room to say that the disk is full."""
+    """Reserve disk space for the failure file, so that even a full disk can be reported."""
     with contextlib.suppress(OSError):
         _reserve(layout).write_bytes(bytes(1 << 16))
 

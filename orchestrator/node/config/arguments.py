@@ -13,6 +13,8 @@ _Value = TypeVar("_Value")
 
 
 class _Parser(argparse.ArgumentParser):
+    """An ArgumentParser that raises UsageError instead of exiting, so that the error reaches the failure file."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
 
@@ -44,6 +46,8 @@ def plan_from_arguments(arguments: list[str]) -> Plan:
 
 
 def _checked(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
+    """Wrap a parser for argparse, which would otherwise replace a ValueError's text with its own."""
+
     def check(text: str) -> _Value:
         try:
             return parse(text)

@@ -15,12 +15,14 @@ _BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": 
 
 @dataclass(frozen=True)
 class Hyperparameter:
+    """One hyperparameter, as text for the command line and as a value for files."""
+
     text: str  # as typed
     value: Any  # with its type
 
 
 def read_hyperparameters(sent: Mapping[str, Any], plan: Plan | None = None) -> dict[str, Hyperparameter]:
-    """Those of the plan come first, in its order."""
+    """Parse the strings that SageMaker `sent`. Those of the plan come first, in its order."""
     typed = plan.hyperparameters if plan else {}
     sent = {name: text for name, text in typed.items() if not text} | dict(sent)  # SageMaker may drop empty values
     found = {}
@@ -40,7 +42,7 @@ def read_hyperparameters(sent: Mapping[str, Any], plan: Plan | None = None) -> d
 
 
 def for_the_script(everything: Mapping[str, Hyperparameter], plan: Plan) -> dict[str, Hyperparameter]:
-    """Without those that the SDK and tuning jobs add for themselves."""
+    """Leave out the hyperparameters that the SDK and tuning jobs add for themselves."""
     return {
         name: parameter
         for name, parameter in everything.items()
@@ -49,6 +51,7 @@ def for_the_script(everything: Mapping[str, Hyperparameter], plan: Plan) -> dict
 
 
 def placeholder_values(parameters: Mapping[str, Hyperparameter]) -> dict[str, str | list[str]]:
+    """Return the values of `${hp.NAME}`, and of `${hyperparameters}` in each of its forms."""
     pairs: list[str] = []
     flags: list[str] = []
     assignments: list[str] = []
@@ -88,7 +91,7 @@ def _from_json(text: str) -> Any:
 
 
 def _yaml(value: Any) -> str:
-    """JSON is YAML, except that PyYAML takes 1e-05 for text, and surrogate pairs for two characters."""
+    """Format a value as YAML. JSON will not do: PyYAML takes 1e-05 for text, and surrogate pairs for two characters."""
     if isinstance(value, float):
         mantissa, mark, exponent = repr(value).partition("e")
         special = {"inf": ".inf", "-inf": "-.inf", "nan": ".nan"}.get(mantissa)

@@ -40,6 +40,7 @@ class NodeConfig:
 
     @property
     def procs(self) -> int:
+        """The number of ranks on this node."""
         return self.plan.procs_per_node or len(self.gpus) or 1
 
     @property
@@ -49,15 +50,17 @@ class NodeConfig:
 
     @property
     def hyperparameters_file(self) -> Path:
-        """At the same path in every attempt, as trainers store it in their checkpoints."""
+        """The YAML file of hyperparameters. Its path never changes, as trainers store it in their checkpoints."""
         return self.layout.root / "output" / "hyperparameters.yaml"
 
     @property
     def channels(self) -> list[str]:
+        """The names of the user's input channels."""
         on_disk = [path.name for path in self.layout.channels.glob("*") if path.is_dir()]
         return sorted({*(self.inputs or on_disk)} - {*OWN_CHANNELS})
 
     def placeholders(self) -> dict[str, str | list[str]]:
+        """Return the value of each `${...}` that a command may use."""
         layout, nodes = self.layout, len(self.topology.hosts)
         return {
             **placeholder_values(self.hyperparameters),
@@ -73,6 +76,7 @@ class NodeConfig:
         }
 
     def fill(self, words: list[str], **more: str) -> list[str]:
+        """Replace the placeholders in a command. Raises JobFailure for an unknown one."""
         try:
             return fill(words, {**self.placeholders(), **more})
         except ValueError as error:
@@ -106,6 +110,7 @@ class NodeConfig:
         return variables
 
     def _sagemaker_variables(self) -> dict[str, str]:
+        """Return the SM_* variables that AWS's own launchers set."""
         layout, topology = self.layout, self.topology
         channels = {name: str(layout.channels / name) for name in self.channels}
         hyperparameters = {name: parameter.value for name, parameter in self.hyperparameters.items()}

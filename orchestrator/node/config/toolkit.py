@@ -1,4 +1,4 @@
-"""Jobs that were written for AWS's training toolkit, which names the script in `sagemaker_program`."""
+"""Support for jobs that were written for AWS's training toolkit, which names the script in `sagemaker_program`."""
 
 import os
 from collections.abc import Mapping
@@ -14,11 +14,12 @@ _DISTRIBUTIONS = ("torch_distributed", "pytorch_ddp", "distributed_dataparallel"
 
 
 def _setting(parameters: Mapping[str, Hyperparameter], name: str) -> str:
-    """From the hyperparameters, or else from the image's variables."""
+    """Return a toolkit setting from the hyperparameters, or else from the image's variables."""
     return parameters[name].text if name in parameters else os.environ.get(name.upper(), "")
 
 
 def toolkit_plan(layout: Layout, parameters: Mapping[str, Hyperparameter]) -> Plan:
+    """Return a plan that runs `sagemaker_program` with the arguments that the toolkit would give it."""
     program = _setting(parameters, "sagemaker_program")
     if not program:
         what = f"there is nothing to run: no plan at {layout.staged_plan}, and no sagemaker_program hyperparameter"
@@ -31,7 +32,7 @@ def toolkit_plan(layout: Layout, parameters: Mapping[str, Hyperparameter]) -> Pl
 
 
 def toolkit_source(layout: Layout, parameters: Mapping[str, Hyperparameter]) -> str:
-    """An S3 address, an archive or a folder."""
+    """Return where the code is: an S3 address, an archive or a folder."""
     channel = layout.channels / "code"
     in_channel = (channel / _setting(parameters, "sagemaker_program")).exists()
     given = _setting(parameters, "sagemaker_submit_directory").removeprefix("file://")
@@ -41,6 +42,7 @@ def toolkit_source(layout: Layout, parameters: Mapping[str, Hyperparameter]) -> 
 
 
 def training_groups(parameters: Mapping[str, Hyperparameter]) -> list[str]:
+    """Return the instance groups that train together, or an empty list for all."""
     groups = parameters.get("sagemaker_distribution_instance_groups")
     return groups.value if groups and isinstance(groups.value, list) else []
 
@@ -50,7 +52,10 @@ def toolkit_requirements(folder: Path) -> str | None:
 
 
 def _procs_per_node(parameters: Mapping[str, Hyperparameter], program: str) -> int | None:
-    """Without a distribution, the toolkit starts the program once per node, and it may start processes of its own."""
+    """Return the number of processes per node, or None for one per GPU.
+
+    Without a distribution, the toolkit starts the program once per node, and it may start processes of its own.
+    """
     if (procs := _setting(parameters, "sagemaker_mpi_num_of_processes_per_host")).isdecimal():
         return int(procs)
     switches = {_setting(parameters, f"sagemaker_{name}_enabled").lower() for name in _DISTRIBUTIONS}

@@ -1,4 +1,4 @@
-"""Who is in the job, from SageMaker's config files."""
+"""Reads the job's hosts from SageMaker's config files."""
 
 import json
 import os
@@ -14,6 +14,8 @@ PEER_PORT = 7711
 
 @dataclass(frozen=True)
 class Topology:
+    """The hosts that train together, and which of them this node is."""
+
     host: str
     hosts: list[str]  # the leader first
     interface: str
@@ -35,6 +37,7 @@ class Topology:
 
 
 def read_config(layout: Layout, name: str, required: bool = False) -> dict[str, Any]:
+    """Read a JSON file of input/config/. A missing one counts as empty, unless it is `required`."""
     path = layout.config / name
     try:
         values = json.loads(path.read_bytes())
@@ -54,7 +57,7 @@ def read_config(layout: Layout, name: str, required: bool = False) -> dict[str, 
 
 
 def read_topology(layout: Layout, training_groups: list[str]) -> Topology:
-    """`training_groups` names the instance groups that train together; none means all."""
+    """Read resourceconfig.json. `training_groups` names the instance groups that train together; none means all."""
     resources = read_config(layout, "resourceconfig.json", required=True)
 
     def malformed(what: str) -> JobFailure:
@@ -82,6 +85,7 @@ def read_topology(layout: Layout, training_groups: list[str]) -> Topology:
 
 
 def _endpoints(hosts: list[str]) -> dict[str, tuple[str, int]]:
+    """Return the address and port of each host's agent. A local run overrides them through a variable."""
     if PEERS_VARIABLE not in os.environ:
         return {host: (host, PEER_PORT) for host in hosts}
     try:

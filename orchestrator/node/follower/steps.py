@@ -42,15 +42,18 @@ class Steps:
         return self._current is not None and not self._current.exited.done()
 
     def terminate(self) -> None:
+        """Send SIGTERM to the running step, once."""
         if self._current and self.running and not self._terminating:
             self._terminating = True
             send_signal(self._current.process.pid, signal.SIGTERM)
 
     def finish_output(self) -> None:
+        """Wait until the steps' output has been relayed. It blocks, so call it in a thread."""
         for relay in self._relays:
             relay.finish()
 
     async def run(self, name: str, words: list[str], environment: dict[str, str]) -> None:
+        """Run a step to its end, and relay its output. Raises JobFailure if it fails."""
         if is_python(words[0]):
             words = [sys.executable, *words[1:]]
         elif words[0] == "-m" or words[0].endswith(".py"):
@@ -70,6 +73,7 @@ class Steps:
             raise JobFailure(step_failure(name, self._host, exit_code, tail, str(self._config.folder)))
 
     async def unpack_source(self) -> None:
+        """Unpack the source archive, if there is one, after downloading it if it is in S3."""
         config = self._config
         if not (archive := config.source):
             return
@@ -94,6 +98,7 @@ class Steps:
         return dict(zip(references, values, strict=True))
 
     def requirements_command(self) -> list[str] | None:
+        """Return the command that installs the requirements, or None if there are none."""
         config = self._config
         file = toolkit_requirements(config.folder) if config.for_toolkit else config.plan.requirements
         if not file:

@@ -1,4 +1,4 @@
-"""What the node uses while the job runs, as events."""
+"""Reports the node's use of CPU, memory, network and GPUs while the job runs."""
 
 import asyncio
 import os
@@ -17,6 +17,8 @@ _JUDGE_GPUS_AFTER = 900.0
 
 
 class UsageReporter:
+    """Logs `usage` events, and warns once if the GPUs are mostly idle."""
+
     def __init__(self, config: NodeConfig, processes: ProcessManager, console: Console) -> None:
         self._config = config
         self._processes = processes
@@ -27,6 +29,7 @@ class UsageReporter:
         self._before = time.monotonic(), 0.0, hardware.network_bytes(config.topology.interface) or 0
 
     async def report(self, ranks: Callable[[], list[RankState]]) -> None:
+        """Report until cancelled, less often as the job gets older."""
         began = time.monotonic()
         while True:
             seconds = min(max(_FIRST_PERIOD, (time.monotonic() - began) / 20), _LAST_PERIOD)
@@ -40,6 +43,7 @@ class UsageReporter:
                     self.judge_gpus()
 
     async def report_now(self, ranks: list[RankState]) -> None:
+        """Log one event, with the rates since the last one."""
         cpu, memory, network = await asyncio.to_thread(self._counters)
         (then, cpu_before, network_before), self._before = self._before, (time.monotonic(), cpu, network)
         seconds = max(time.monotonic() - then, 0.5)  # the kernel's ticks are too coarse for less
@@ -53,12 +57,13 @@ class UsageReporter:
         )
 
     def judge_gpus(self) -> None:
+        """Warn if the readings so far show idle GPUs."""
         if not self._warned and (warning := idle_gpus(self._config.topology.host, self._gpu_readings)):
             self._warned = True
             self._console.warn(warning)
 
     def _counters(self) -> tuple[float, int, int]:
-        """CPU seconds and resident bytes of the agent and all below it, and the interface's bytes."""
+        """Return the CPU seconds and resident bytes of the agent and its descendants, and the interface's bytes."""
         stats = [
             stat[1] for pid in (os.getpid(), *descendants(os.getpid())) if (stat := read_stat(f"/proc/{pid}/stat"))
         ]

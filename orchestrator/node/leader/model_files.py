@@ -58,6 +58,7 @@ def model_failure(listings: Listings, model_from: str, teardown: Verdict | None)
 
 
 def last_warnings(listings: Listings, model_from: str, outcome: Outcome, publishes: bool) -> list[Verdict]:
+    """Return the warnings about the model at the end of the job, without repeating the job's own verdict."""
     partial = truncated(listings, model_from)
     if partial and outcome.verdict and outcome.verdict.summary == partial.summary:
         partial = None
@@ -71,6 +72,7 @@ def last_warnings(listings: Listings, model_from: str, outcome: Outcome, publish
 def _verdict_on_files(
     listings: Listings, model_from: str, names_in: Callable[[ModelListing], list[str]], what: str, advice: str
 ) -> Verdict | None:
+    """Return a verdict on the files that `names_in` picks from each listing, if any is part of the model."""
     found = {
         host: names
         for host, share in assign_shares(listings, model_from).items()
@@ -83,6 +85,7 @@ def _verdict_on_files(
 
 
 def _missing_files_warning(listings: Listings, model_from: str, publishes: bool) -> Verdict | None:
+    """Return a warning if followers saved files that the model leaves out, or if no node saved any."""
     (leader, own), *others = ((host, listing.files) for host, listing in listings.items())
     known = {*(own or ()), *_folders(own or ())}  # another node's link to a folder is still a link
     extra = {host: lacking for host, names in others if (lacking := set(names or ()) - known)}

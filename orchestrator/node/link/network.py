@@ -1,4 +1,4 @@
-"""This node's interface, and ports on it."""
+"""Finds this node's address, the state of its interface, and free ports."""
 
 import fcntl
 import random
@@ -13,6 +13,7 @@ _LOOPBACKS = ("lo", "lo0")
 
 
 def own_address(topology: Topology) -> str:
+    """Return this node's IPv4 address on the job's interface. Raises JobFailure if it has none."""
     name = topology.endpoints[topology.host][0]
     if topology.interface in _LOOPBACKS:
         return name if name.startswith("127.") else "127.0.0.1"
@@ -33,7 +34,7 @@ def is_down(interface: str) -> bool:
 
 
 def addresses_of(name: str) -> set[str]:
-    """Empty while the name does not resolve. It may block."""
+    """Resolve a host name, which may block. Returns an empty set while the name does not resolve."""
     try:
         return {str(found[4][0]) for found in socket.getaddrinfo(name, None, socket.AF_INET, socket.SOCK_STREAM)}
     except (OSError, UnicodeError):
@@ -41,7 +42,7 @@ def addresses_of(name: str) -> set[str]:
 
 
 def free_port() -> int:
-    """Below the range that the kernel hands to outgoing connections, so that it stays free until torchrun binds it."""
+    """Return a free port below the kernel's ephemeral range, so that it stays free until torchrun binds it."""
     while True:
         port = random.randrange(20000, 32000)
         with socket.socket() as listener:

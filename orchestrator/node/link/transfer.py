@@ -1,4 +1,7 @@
-"""Checkpoint files between nodes: streamed, checked, and in place only once they are whole. It all blocks."""
+"""Streams checkpoint files between nodes. A file takes its name only once it is complete and its checksum matches.
+
+Every function blocks, so call it in a thread.
+"""
 
 import contextlib
 import os
@@ -22,6 +25,7 @@ class OutsideFolder(PermissionError):
 
 
 def inside(folder: Path, name: str) -> Path:
+    """Return `folder / name`. Raises OutsideFolder if that leads out of the folder."""
     path = folder / name
     if folder.resolve() not in path.resolve().parents:
         raise OutsideFolder(f"{name!r} lies outside the checkpoint folder")
@@ -29,7 +33,7 @@ def inside(folder: Path, name: str) -> Path:
 
 
 def renamed(path: Path, suffix: str) -> Path:
-    """With the suffix, and shortened where a file system would refuse it otherwise."""
+    """Return the path with a suffix added, and with its name shortened if it would be too long for a file system."""
     name = os.fsencode(path.name)
     name = name if len(name) + len(suffix) <= _LONGEST_NAME else b"%08x-%s" % (zlib.crc32(name), name[-150:])
     return path.with_name(os.fsdecode(name) + suffix)
@@ -38,7 +42,10 @@ def renamed(path: Path, suffix: str) -> Path:
 def serve_files(
     connection: socket.socket, folder: Path, find: Callable[[Mapping[str, Any]], Path | None] = lambda _: None
 ) -> None:
-    """`find` gives the file for a request, where that is not the one under its name."""
+    """Answer the requests of `fetch_file` until the connection closes.
+
+    `find` returns the file for a request, where that is not the one under its name.
+    """
     connection.settimeout(_CHECKSUM_TIMEOUT)
     with connection.makefile("rb") as incoming:
         while line := incoming.readline(wire.HELLO_LIMIT * 8):
@@ -58,7 +65,7 @@ def serve_files(
 
 
 def fetch_file(connection: socket.socket, folder: Path, name: str, size: int, **request: Any) -> None:
-    """A file of the same size is fetched only if its contents differ."""
+    """Fetch one file into `folder`, unless a file of the same size and checksum is already there."""
     target = inside(folder, name)
     have = None
     if target.is_file() and target.stat().st_size == size:

@@ -19,6 +19,8 @@ _FLUSH_TIMEOUT = 30.0
 
 
 class Console:
+    """Writes tagged lines and events to stdout, through a backlog and a thread of its own. It is thread-safe."""
+
     def __init__(self, run: str, descriptor: int = 1) -> None:
         self.run = run
         self.node = ""
@@ -39,13 +41,14 @@ class Console:
         self._attempt = number
 
     def hide(self, values: Iterable[str]) -> None:
+        """Redact these secrets from here on."""
         self.secrets.hide(values)
 
     def redact(self, text: str) -> str:
         return self.secrets.redact(text)
 
     def relay(self, source: str, lines: list[str]) -> None:
-        """For a program's output, from the thread that reads it. It blocks while the backlog is full."""
+        """Write a program's output, and block while the backlog is full. Call it from the thread that reads it."""
         with self._changed:
             while self._unwritten > _BACKLOG_LIMIT:
                 self.held_up_at = time.monotonic()
@@ -53,13 +56,15 @@ class Console:
         self._add(tag_line(source, line) for line in lines)
 
     def announce(self, source: str, *lines: str) -> None:
+        """Write the agent's own lines under the tag of `source`, without blocking."""
         self._add(tag_line(source, plain_text(self.redact(line))) for line in lines)
 
     def info(self, *lines: str) -> None:
         self.announce(AGENT, *lines)
 
     def print_verdict(self, heading: str, verdict: Verdict) -> None:
-        if heading == "verdict":  # which may be said ahead of the decision to restart, but only once
+        """Write a verdict as text, with no event."""
+        if heading == "verdict":  # it may be printed before the restart is decided, and is not repeated then
             if verdict is self._printed_verdict:
                 return
             self._printed_verdict = verdict
@@ -71,6 +76,7 @@ class Console:
         self.event("warning", verdict=verdict.to_dict())
 
     def log_verdict(self, verdict: Verdict, *, restart: bool, reason: str, stalled_seconds: float = 0) -> None:
+        """Write a verdict and the decision on a restart, as text and as an event."""
         self.print_verdict("verdict", verdict)
         self._printed_verdict = None
         self.info(f"{'restarting' if restart else 'not restarting'}: {reason}")
@@ -79,6 +85,7 @@ class Console:
         )
 
     def event(self, kind: str, **data: Any) -> None:
+        """Write an event to stdout, and append it to `event_file` if that is set."""
         if data.get("verdict"):  # the only free text in an event
             data["verdict"] = self.secrets.redact_verdict(Verdict.from_dict(data["verdict"])).to_dict()
         with self._changed:
@@ -93,6 +100,7 @@ class Console:
                 pass  # a full disk costs only this copy
 
     def move_event_file(self, folder: Path) -> None:
+        """Move the event file into `folder`, under another name if the script has taken its own."""
         if self.event_file and self.event_file.exists():
             taken = (folder / self.event_file.name).exists()
             self.event_file = Path(
@@ -100,6 +108,7 @@ class Console:
             )
 
     def flush(self) -> None:
+        """Wait until the backlog is written, or the reader has stopped taking it."""
         with self._changed:
             while self._unwritten and self._changed.wait(_FLUSH_TIMEOUT):
                 pass
@@ -124,6 +133,7 @@ class Console:
                     self._changed.notify_all()
 
     def _write(self, block: memoryview) -> int:
+        """Write some of a block, and return how many bytes are done with."""
         try:
             return os.write(self._descriptor, block)
         except BlockingIOError:

@@ -14,14 +14,19 @@ from orchestrator.node.system.files import contents_of, copy_file, is_free
 
 @dataclass
 class CopyResult:
+    """What did not go as asked while the artifacts were copied."""
+
     missing: list[str] = field(default_factory=list)  # patterns that matched nothing
     left_out: list[str] = field(default_factory=list)  # each with its reason
-    renamed: list[str] = field(default_factory=list)  # each with its place in the model
+    renamed: list[str] = field(default_factory=list)  # each with its name in the model
     errors: dict[str, OSError] = field(default_factory=dict)  # by match
 
 
 def copy_artifacts(patterns: list[str], values: Mapping[str, str | list[str]], folder: Path, model: Path) -> CopyResult:
-    """A match keeps its path from the first wildcard on, or gets a longer one where that is taken."""
+    """Copy the patterns' matches into the model, without overwriting a file.
+
+    A match keeps its path from the first wildcard on, or gets a longer one where that is taken.
+    """
     copied = CopyResult()
     for pattern in patterns:
         matches = _matches(pattern, values, folder)
@@ -39,7 +44,7 @@ def copy_artifacts(patterns: list[str], values: Mapping[str, str | list[str]], f
 
 
 def _matches(pattern: str, values: Mapping[str, str | list[str]], folder: Path) -> dict[Path, Path]:
-    """Each with its name in the model."""
+    """Return the paths that a pattern matches, each with its name in the model."""
     literal = {name: glob.escape(value) for name, value in values.items() if isinstance(value, str)}
     full = Path(glob.escape(str(folder)), fill([pattern], literal)[0])
     marks = Path("/", fill([pattern], dict.fromkeys(literal, "x"))[0]).parts
@@ -70,7 +75,7 @@ def _copy_match(match: Path, name: Path, model: Path, copied: CopyResult) -> Non
 
 
 def _destinations(match: Path, name: Path) -> Iterator[Path]:
-    """Its name, and then that name below more and more of the folders that it came from."""
+    """Yield the names to try for a match: its own, then that below more and more of its parent folders."""
     yield name
     folders = match.parent.resolve().parts[1:]
     yield from (Path(*folders[-count:], name) for count in range(1, len(folders) + 1))
@@ -78,4 +83,5 @@ def _destinations(match: Path, name: Path) -> Iterator[Path]:
 
 
 def _fits(source: Path, target: Path) -> bool:
+    """Whether the target is free, or already has the same contents."""
     return is_free(target) or (os.path.isfile(target) and filecmp.cmp(source, target, shallow=False))

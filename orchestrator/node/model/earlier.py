@@ -1,4 +1,4 @@
-"""The model files of attempts that failed. A script that saves only when it improves may have its best among them."""
+"""Keeps the model files of failed attempts, as a script that saves only when it improves may have its best there."""
 
 import os
 from collections.abc import Callable, Collection
@@ -18,19 +18,21 @@ from orchestrator.node.system.files import (
 
 @dataclass(frozen=True)
 class _Version:
+    """One attempt's version of a model file, stashed in the output."""
+
     attempt: int
     folder: Path  # in the output
     partial: bool
     empty: bool
 
     def path_of(self, name: str) -> str:
-        """From the output."""
+        """Return the file's path relative to the output."""
         return "/".join([*self.folder.parts[-2:], name])
 
 
 @dataclass
 class RestoreResult:
-    """What became of the earlier attempts' files. Those that stay behind are named by their path in the output."""
+    """What became of the stashed files. Those that stay behind are named by their path in the output."""
 
     restored: dict[str, int] = field(default_factory=dict)  # with the attempt that each is from
     partial: list[str] = field(default_factory=list)
@@ -39,6 +41,8 @@ class RestoreResult:
 
 
 class EarlierModels:
+    """Stashes each failed attempt's model files in the output, and restores them after the last attempt."""
+
     def __init__(self, layout: Layout, is_partial: Callable[[str], bool]) -> None:
         """`is_torn` is asked about a file of the latest attempt, while that is still in the model folder."""
         self._model = layout.model
@@ -50,18 +54,22 @@ class EarlierModels:
         self._folders_before: set[str] = set()
 
     def begin_attempt(self, number: int) -> None:
+        """Remember the folder's contents, to tell later what this attempt wrote."""
         self._attempt = number
         self._files_before, self._folders_before = self._mtimes(), list_folders(self._model)
 
     def stash(self) -> None:
-        """Moves what the attempt wrote to the output. Its folders go too: scripts take an empty one for a save."""
+        """Move what the attempt wrote to the output. Its folders go too: scripts take an empty one for a save."""
         if self._attempt is not None:
             self._move_out(self._attempt, self._written())
             remove_empty_folders(self._model, keep=self._folders_before)
             self._attempt = None
 
     def restore(self, finished: bool, seen: Collection[str]) -> RestoreResult:
-        """Gives each name that the model lacks its newest whole version. `seen` were there during the last attempt."""
+        """Restore the newest complete version of each stashed file that the model lacks.
+
+        `finished` says that the last attempt ran to its end, and `seen` has the files that existed during it.
+        """
         if not finished and self._attempt is not None:
             replaceable = [
                 name for name in self._written() if not all(old.partial for old in self._versions.get(name, ()))
@@ -71,7 +79,7 @@ class EarlierModels:
             )
         result, present = RestoreResult(), set(list_files(self._model))
         for name, versions in self._versions.items():
-            # A kill just after `open` leaves an empty file, which no format proves to be cut short.
+            # A kill just after `open` leaves an empty file, which no format proves to be truncated.
             best = max(versions, key=lambda version: (not version.partial, not version.empty, version.attempt))
             if name in present or not os.path.lexists(best.folder / name):
                 continue
@@ -79,7 +87,7 @@ class EarlierModels:
             result.partial += [version.path_of(name) for version in newer]
             if best.partial:
                 continue
-            if finished and name in seen:  # an attempt that was cut off may have been about to save it anew
+            if finished and name in seen:  # an interrupted attempt may have been about to save it anew
                 result.removed.append(best.path_of(name))
             elif not is_free(self._model / name):
                 result.blocked.append(best.path_of(name))

@@ -46,7 +46,11 @@ class ModelShare:
 
 
 class ModelFolder:
-    """Its methods block, except `note_open_files`. An order that was cancelled may still be in one, hence the lock."""
+    """Looks after this node's model folder.
+
+    Each attempt starts with `begin_attempt`, and `stash` precedes a restart. `restore`, `collect` and `apply_share`
+    end the job. The methods block, except `note_open_files`. A cancelled order may still be in one, hence the lock.
+    """
 
     def __init__(self, config: NodeConfig, console: Console) -> None:
         self.has_trained = False
@@ -69,11 +73,12 @@ class ModelFolder:
                 self._watch.start()
 
     def note_open_files(self) -> None:
-        """For the moment before a signal that may end their writers."""
+        """Note which files are open for writing. Call it just before a signal that may kill their writers."""
         if self._guard:
             self._watch.poll(before_a_signal=True)
 
     def stash(self) -> None:
+        """Move a failed attempt's files to the output, so that the next finds the folder as `prepare` left it."""
         with self._lock:
             self._watch.stop()
             self._warn_of_checkpoints()
@@ -88,13 +93,16 @@ class ModelFolder:
             return ModelListing(files, truncated[:_MAX_LISTED], doubtful[:_MAX_LISTED])
 
     def restore(self, finished: bool) -> None:
-        """Once no attempt will follow."""
+        """Restore the stashed files that the model lacks, and warn of them. Call it once no attempt will follow."""
         with self._lock:
             self._watch.stop()
             self._warn_of_restore(self._earlier.restore(finished, self._watch.names))
 
     def collect(self, strict: bool) -> ModelListing:
-        """Replaces links, and on the leader copies the artifacts. Raises JobFailure once all that can be is done."""
+        """Complete the model: restore stashed files, replace links with copies, and on the leader copy the artifacts.
+
+        Raises JobFailure only after copying all that it can. With `strict`, a missing artifact is a failure too.
+        """
         with self._lock:
             topology, plan = self._config.topology, self._config.plan
             self.restore(finished=strict)
@@ -117,7 +125,10 @@ class ModelFolder:
             return self.listing()
 
     def apply_share(self, keep: Collection[str] | None, drop: Collection[str]) -> Path:
-        """Leaves `keep` (None: everything), removes `drop`, and moves the rest to the output. Returns that folder."""
+        """Leave `keep` in the model (None for all), delete `drop`, and move the rest to the output.
+
+        Returns the node's own folder in the output.
+        """
         with self._lock:
             if keep is None:  # a node that has lost its leader had no order for these
                 self.restore(finished=False)
@@ -132,7 +143,7 @@ class ModelFolder:
             return self._gather_output()
 
     def _is_complete(self, name: str) -> bool | None:
-        """None where nothing tells."""
+        """Whether a file is complete by its own format, or None if that cannot be told."""
         path = self._model / name
         try:
             return is_complete(path) if self._guard and path.is_file() and not path.is_symlink() else None
@@ -140,6 +151,7 @@ class ModelFolder:
             return None
 
     def _is_partial(self, name: str) -> bool:
+        """Whether a file is truncated or, if its format cannot tell, was open when its writer died and is no log."""
         complete = self._is_complete(name)
         return self._watch.was_open(name) and not is_log(name) if complete is None else not complete
 
@@ -149,6 +161,7 @@ class ModelFolder:
         return self._guard and not is_log(name) and (empty or self._watch.was_open(name))
 
     def _replace_links(self) -> dict[str, OSError]:
+        """Replace each link with a copy of its target, and return the errors by path."""
         left_out, errors = [], {}
         for path in (self._model / name for name in list_files(self._model)):
             try:
@@ -159,7 +172,7 @@ class ModelFolder:
         return errors
 
     def _gather_output(self) -> Path:
-        """Moves the output under the node's name, so that the merged archive has no clashes."""
+        """Move the output under the node's name, so that the merged archive has no clashes."""
         output = self._layout.output
         own = output / self._host
         if own.is_symlink() or own.is_file():
@@ -200,6 +213,6 @@ class ModelFolder:
             self._warn("checkpoints-in-model", f"the model folder seems to hold checkpoints: {name_some(folders)}")
 
     def _warn(self, cause: str, summary: str, advice: str = "", evidence: Iterable[str] = ()) -> None:
-        if summary not in self._warned:  # a job that fails while it publishes does so once more
+        if summary not in self._warned:  # a job that fails during `collect` calls it once more
             self._warned |= {cause, summary}
             self._console.warn(blame_nodes(cause, [self._host], f"{self._host}: {summary}", evidence, advice))

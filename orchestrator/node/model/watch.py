@@ -1,4 +1,4 @@
-"""Watches a folder during an attempt, for what cannot be seen afterwards."""
+"""Polls a folder during an attempt, for what cannot be seen afterwards."""
 
 import contextlib
 import os
@@ -13,16 +13,18 @@ from orchestrator.node.system.processes import is_running, writers_in
 
 _SHORTEST_PAUSE = 0.2
 _SHARE_OF_A_CORE = 0.01
-_SIGNAL_GRACE_NS = 500_000_000  # nanoseconds for which a writer may go on after the look that precedes a signal
+_SIGNAL_GRACE_NS = 500_000_000  # for which a writer may go on after the poll that precedes a signal
 
 
 class _OpenFile(NamedTuple):
-    writer: int
-    until: int  # a file that is written after this time has outlived the sighting
+    """A file that a poll found open for writing."""
+
+    writer: int  # its pid
+    until: int  # in ns; a file that is modified later was not left as the poll saw it
 
 
 class FolderWatch:
-    """Which files were open when their writer died, as death closes them, and which came and went."""
+    """Tracks which files were open when their writer died, as death closes them, and which files came and went."""
 
     def __init__(self, folder: Path) -> None:
         self.names: set[str] = set()  # of every file that was seen
@@ -32,6 +34,7 @@ class FolderWatch:
         self._stopped = threading.Event()
 
     def start(self) -> None:
+        """Forget the last attempt, and poll in a thread until `stop`."""
         self.stop()
         with self._lock:
             self.names, self._open, self._stopped = set(), {}, threading.Event()
@@ -41,6 +44,7 @@ class FolderWatch:
         self._stopped.set()
 
     def poll(self, before_a_signal: bool = False) -> None:
+        """Note the files that exist and those that are open. A file whose writer has died stays noted as open."""
         with self._lock:
             self.names.update(list_files(self._folder))
             until = time.time_ns() + _SIGNAL_GRACE_NS * before_a_signal
@@ -53,6 +57,7 @@ class FolderWatch:
             self._open = found
 
     def was_open(self, name: str) -> bool:
+        """Whether the file was open when last seen, and has not been written since."""
         open_file, stat = self._open.get(name), stat_of(self._folder / name)
         return open_file is not None and stat is not None and stat.modified <= open_file.until
 

@@ -1,1 +1,20 @@
-"""What runs beside and inside a rank."""
+"""Starts this node's ranks, watches them, and stops them.
+
+    agent                   this process, one per node
+    `- torchrun             scripts/preloader.py, one per attempt
+       `- parent            scripts/parent.py, one per worker
+          `- worker         the `train` command
+             `- rank        usually the worker's own process
+
+The *parent* is what torchrun really starts. It starts the worker, reports its exit to the agent and then stays, so that
+torchrun never reacts to a failure. A *worker* is one run of the `train` command, with all its processes. A *rank* is
+one of those that joins a process group: the command itself, or the trainers below a shell script or the user's own
+launcher. The *probe* (scripts/probe/) is a thread in each Python process of a worker. Parents and probes report to the
+agent over a Unix socket. A *standby* is a torchrun that has imported torch and waits for the next attempt.
+
+To follow a start, read `local_ranks.py`, `worker_group.py`, `command.py`, `torchrun.py` and then the scripts.
+
+To follow a hang, read `sampling.py`, which polls once a second, and `monitor.py`, which turns a probe's answers into a
+RankState with the help of `main_thread.py` and `activity.py`. `worker.py` picks the states that go to the leader, where
+`diagnosis/hang_detector.py` judges them. Nothing here decides that a job hangs.
+"""

@@ -1,4 +1,4 @@
-"""Whether a rank does anything, as the operating system sees it."""
+"""Measures from /proc whether a rank does anything: CPU time, I/O and network traffic."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -11,7 +11,7 @@ from orchestrator.node.system.processes import open_files, read_stat
 # These poll or spin whether or not the rank gets anywhere.
 _HELPER_THREADS = ("pt_nccl", "pt_gloo", "gloo_tcp", "pt_tcpstore", "NCCL", "cuda")
 _HELPER_PROCESSES = ("wandb", "gpu_stats", "nvidia-smi")
-_BUSY_TICKS = 3  # of 100 in a second; a loop that only polls stays below
+_BUSY_TICKS = 3  # of 100 CPU ticks in a second; a loop that only polls stays below
 _HEAVY_TICKS = 20
 _BUSY_BYTES = 200_000
 _KEEP_ALIVE_BYTES = 1000  # from 2.24 on, NCCL sends its neighbours a few bytes every second, also when it hangs
@@ -21,12 +21,12 @@ _PRIVATE_FUTEX = 128
 
 @dataclass(frozen=True)
 class ActivityCounters:
-    """Counters that only grow, so that two readings tell what happened between them."""
+    """One reading of a rank's counters. They only grow, so two readings tell what happened between them."""
 
     threads: dict[int, int]  # CPU ticks of the rank's own threads
-    children: dict[int, int]  # and of the processes below it
-    main_io: int
-    all_io: int
+    children: dict[int, int]  # CPU ticks of the processes below it; first, under its pid, of those it reaped
+    main_io: int  # bytes that the main thread has read and written
+    all_io: int  # the same for its own threads and the processes below it
     in_disk_wait: bool
     peer_traffic: dict[int, int] | None  # by socket, to and from the job's nodes
     other_traffic: dict[int, int] | None
@@ -38,11 +38,11 @@ class ActivityCounters:
 
 @dataclass(frozen=True)
 class RelatedProcesses:
-    """A rank's process and those around it."""
+    """A rank's process, and the others whose activity may count as its own."""
 
     pid: int
     probe_thread: int | None
-    below: Collection[int]
+    below: Collection[int]  # its descendants
     beside: Collection[int]  # others of its script, orphans, and servers from `prepare`: they may be working for it
     store_ports: Collection[int]
 
@@ -50,7 +50,10 @@ class RelatedProcesses:
 def read_activity(
     related: RelatedProcesses, traffic: Mapping[int, Traffic] | None, peers: Collection[str]
 ) -> ActivityCounters | None:
-    """None where there is no /proc, or the rank is gone."""
+    """Read a rank's counters, or return None if there is no /proc or the rank is gone.
+
+    `traffic` has all TCP sockets by inode, and `peers` the addresses of the job's nodes.
+    """
     pid = related.pid
     try:
         stats = {int(task): read_stat(f"/proc/{pid}/task/{task}/stat") for task in os.listdir(f"/proc/{pid}/task")}
@@ -116,7 +119,11 @@ def was_active(
     on_nccl: bool,
     spins: bool,
 ) -> bool:
-    """A rank that waits may log, poll and redraw on the side, so only heavy work counts there. It `spins` on a GPU."""
+    """Whether the rank did work between two readings.
+
+    A rank that is `waiting` for others may log, poll and redraw on the side, so only heavy work counts there. `in_call`
+    says that it is inside torch.distributed, and `spins` that it busy-waits for a GPU, so its CPU time means nothing.
+    """
     transfers = before.peer_traffic != after.peer_traffic
     if on_nccl:
         transfers = max(_growth(before.peer_traffic, after.peer_traffic), default=0) >= _KEEP_ALIVE_BYTES
@@ -137,7 +144,7 @@ def was_active(
 
 
 def active_beside(before: ActivityCounters, after: ActivityCounters) -> str:
-    """The name of a process beside the rank that did something, if any did."""
+    """Return the name of a process beside the rank that did something, or an empty string."""
     for pid, (name, ticks, moved) in after.beside.items():
         _, ticks_before, moved_before = before.beside.get(pid, ("", 0, -1))
         if ticks - ticks_before >= _BUSY_TICKS or moved != moved_before:
@@ -151,6 +158,7 @@ def stayed_asleep(before: ActivityCounters, after: ActivityCounters) -> bool:
 
 
 def _worked(before: Mapping[int, int], after: Mapping[int, int]) -> bool:
+    """Whether threads or processes came or went, or used enough CPU ticks."""
     return before.keys() != after.keys() or sum(after.values()) - sum(before.values()) >= _BUSY_TICKS
 
 
@@ -169,12 +177,15 @@ def _io_bytes(path: str) -> int | None:
 
 
 def _io_bytes_without(pid: int, threads: Collection[int]) -> int:
-    """The process's count includes threads and children that came and went between two readings."""
+    """Return a process's I/O less that of these threads.
+
+    It subtracts from the process's count, as that includes threads and children that came and went between readings.
+    """
 
     def of_threads() -> int:
         return sum(_io_bytes(f"/proc/{pid}/task/{thread}/io") or 0 for thread in threads)
 
-    for _ in range(5):  # until none of them has moved in between
+    for _ in range(5):  # until the threads did no I/O between the two reads
         left_out, total = of_threads(), _io_bytes(f"/proc/{pid}/io") or 0
         if of_threads() == left_out:
             break
@@ -186,6 +197,7 @@ def _wakeups(task: str) -> int:
 
 
 def _waits_for_no_process(task: str, wait: str) -> bool:
+    """Whether a thread sleeps, or waits for a lock that is private to its process. `wait` is its wchan."""
     if "futex" not in wait:
         return "nanosleep" in wait
     arguments = _read_text(f"{task}/syscall").split()

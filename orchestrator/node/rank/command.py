@@ -1,4 +1,4 @@
-"""The `train` command as a rank's parent runs it: with the probe on its path, and the variables that it expects."""
+"""Writes the `train` command for `scripts/parent.py` to run, with the probe on its path and the variables it needs."""
 
 import contextlib
 import importlib.resources
@@ -29,15 +29,16 @@ exec {program} "$@"
 
 
 def site_folder(attempt_folder: Path) -> Path:
+    """Return the folder that holds the probe, and goes on PYTHONPATH."""
     return attempt_folder / "site"
 
 
 def write_command(
     command: TrainCommand, config: NodeConfig, folder: Path, environment: dict[str, str], port: int, ports: list[int]
 ) -> None:
-    """Leaves in the attempt's `folder` what the parents and the probes read.
+    """Write into the attempt's `folder` the probe, its `settings.json`, and the `command` file for the parents.
 
-    `port` is that of our torchrun's store, and `ports` are for a script's own launcher.
+    `port` is that of our torchrun's store. `ports` are for the script's own launcher, and empty if it has none.
     """
     site = install_probe(folder)
     words = _command_line(command, config, environment, site)
@@ -57,12 +58,13 @@ def write_command(
     (folder / "settings.json").write_text(json.dumps(settings))
     # The parent drops torchrun's own variables where the script is to find no launcher above it.
     dropped = "TORCHELASTIC_" if ports else ""
+    # The file holds, between NULs: the prefix to drop, the variables to set, an empty part, and the command.
     parts = [dropped, *(f"{name}={value}" for name, value in changes.items()), "", *words]
     (folder / "command").write_bytes(b"\0".join(map(os.fsencode, parts)))
 
 
 def install_probe(folder: Path) -> Path:
-    """Copies the probe, which may be inside a zipapp. Returns the folder for PYTHONPATH."""
+    """Copy the probe out of this package, which may be inside a zipapp, and return the folder for PYTHONPATH."""
     package = site_folder(folder) / "_orchestrator_probe"
     package.mkdir(parents=True)
     for file in (importlib.resources.files("orchestrator.node.scripts") / "probe").iterdir():
@@ -74,6 +76,7 @@ def install_probe(folder: Path) -> Path:
 
 
 def _command_line(command: TrainCommand, config: NodeConfig, environment: dict[str, str], site: Path) -> list[str]:
+    """Return the words to execute. A Python script runs through the probe's `run.py`, which sees how it ends."""
     host, folder, runner = config.topology.host, config.folder, str(site / "run.py")
     if command.kind == "executable":
         program = find_program(command.target, folder, environment)
@@ -90,7 +93,7 @@ def _command_line(command: TrainCommand, config: NodeConfig, environment: dict[s
 
 
 def _python_of(program: str) -> list[str] | None:
-    """The interpreter of an executable that is a Python script, such as a package's console script."""
+    """Return the interpreter's words if an executable is a Python script, such as a package's console script."""
     with contextlib.suppress(OSError), open(program, "rb") as file:
         first = os.fsdecode(file.readline(256))
         words = first[2:].split() if first.startswith("#!") else []
@@ -100,6 +103,7 @@ def _python_of(program: str) -> list[str] | None:
 
 
 def _replaces_python_path(words: list[str], folder: Path) -> bool:
+    """Whether the command, or a script that its first words name, sets PYTHONPATH without keeping the old value."""
     for word in words[:3]:
         with contextlib.suppress(OSError, ValueError), open(folder / word, "rb") as file:
             if _REPLACES_PYTHON_PATH.search(os.fsdecode(file.read(1 << 16))):
@@ -108,7 +112,10 @@ def _replaces_python_path(words: list[str], folder: Path) -> bool:
 
 
 def _write_wrappers(folder: Path, site: Path, environment: dict[str, str]) -> Path:
-    """A script that replaces PYTHONPATH would lose the probe. These put it back, and then run the real program."""
+    """Write wrappers for the programs that start Python, and return their folder, for the front of PATH.
+
+    A script that replaces PYTHONPATH would lose the probe. A wrapper puts it back, and then runs the real program.
+    """
     folder.mkdir()
     for name in _STARTING_PYTHON:
         if shutil.which(name, path=environment["PATH"]):

@@ -1,4 +1,4 @@
-"""What a rank's main thread is doing, from its stack and the names on its current line."""
+"""Tells which call a rank's main thread is in, from its stack (innermost first) and the names on its current line."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -17,20 +17,22 @@ _SYNCHRONIZING = {"item", "cpu", "tolist", "synchronize"}
 
 
 def may_wait_for_ranks(frames: Sequence[Frame], names: Collection[str]) -> bool:
-    """False for a native call that is known to be none of torch's, such as a sleep or a lock."""
+    """Return False if the thread is in a native call that is known not to be torch's, such as a sleep or a lock."""
     return not _SLEEPING.intersection(names) and not (frames and _WAITING_MODULES.search(frames[0].file))
 
 
 def joining_call(frames: Sequence[Frame]) -> str:
+    """Return the name of the call in which the thread is creating a process group, or an empty string."""
     return next((frame.function for frame in frames if frame.function in JOINING and _C10D in frame.file), "")
 
 
 def blocking_call(
     frames: Sequence[Frame], names: Collection[str], backend: str, *, recorded: bool, has_sent: bool
 ) -> str:
-    """For a main thread that is held in native code: the wait that it is in, where torch's record may not show it.
+    """Name the call in which a thread that is held in native code waits for other ranks, or return an empty string.
 
-    Those are send and recv on Gloo, NCCL's connecting at first use, leaving a group, and all where there is no record.
+    This finds the waits that the Flight Recorder may not show: send and recv on Gloo, NCCL's connecting at first use,
+    leaving a group, and every wait where collectives are not `recorded`.
     """
     if not frames or not backend or frames[0].function in _PICKLING:
         return ""
@@ -41,7 +43,7 @@ def blocking_call(
         return "DistributedDataParallel()"
     if functional := [frame for frame in frames[:3] if frame.file.endswith("/_functional_collectives.py")]:
         return functional[0].function
-    if backend == "nccl" and frames[0].function == "empty_cache":  # it holds the GIL, so the record cannot be read
+    if backend == "nccl" and frames[0].function == "empty_cache":  # it holds the GIL, so nothing else can be read
         return "empty_cache"
     if has_sent and "wait" in names and "os" not in names:  # a native method: that of what isend or irecv returned
         return "wait"

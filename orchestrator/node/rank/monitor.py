@@ -1,4 +1,10 @@
-"""One process of the `train` command as the agent sees it: from its probe and the operating system to a RankState."""
+"""Turns what one process's probe and the operating system report into a RankState.
+
+The Sampler calls `request_status` once a second, and the answer arrives in `on_message`. While the Flight Recorder's
+counters move, they are all that is read. The longer they stand still, the more is added: the main thread's stack and
+the activity (`note_reading`), then the Flight Recorder's entries, and all threads' stacks when the leader asks to
+inspect. `state` is the result. `scripts/probe/connection.py` lists the messages.
+"""
 
 import asyncio
 import signal
@@ -18,9 +24,10 @@ from orchestrator.node.system.clock import Clock
 from orchestrator.node.system.hardware import out_of_memory_kills
 from orchestrator.node.system.processes import is_sleeping, send_signal
 
-READ_ACTIVITY_AFTER = 1.5
+# In seconds.
+READ_ACTIVITY_AFTER = 1.5  # without a collective; the main thread's stack is read from then on too
 _PROBE_SILENT_AFTER = 3.0
-_BLOCKED_AFTER = 0.9
+_BLOCKED_AFTER = 0.9  # in one native call
 _DUMP_TAKES = 1.5
 _FIRST_DUMP_DELAY, _DUMP_INTERVAL = 0.7, 0.1
 _STACK_DEPTH = 6
@@ -30,7 +37,7 @@ _WRAPPER_FUNCTIONS = ("wrapper", "_call_impl", "_wrapped_call_impl", "decorate_c
 
 @dataclass(frozen=True)
 class RankInfo:
-    """Where a process stands among the ranks, by its variables or its call of init_process_group."""
+    """A process's rank and world size, by its variables or its call of init_process_group."""
 
     rank: int = 0
     local_rank: int = 0
@@ -40,7 +47,7 @@ class RankInfo:
 
 
 class ProcessMonitor:
-    """What is known of one process, which may turn out to be a rank."""
+    """Tracks one process of a worker, which may turn out to be a rank."""
 
     def __init__(
         self, pid: int, node: str, folder: Path, stacks: Path, clock: Clock, redact: Callable[[str], str]
@@ -56,26 +63,28 @@ class ProcessMonitor:
         self.relay: OutputRelay | None = None
         self.probe: asyncio.StreamWriter | None = None
         self.probe_thread: int | None = None
-        self.ending: dict[str, Any] | None = None  # what its probe said last, once the main code has ended
-        self.stacks = stacks
+        self.ending: dict[str, Any] | None = None  # its probe's last message, once the main code has ended
+        self.stacks = stacks  # the file into which faulthandler dumps
         self._state = RankState(-1, node)
         self._folder = str(folder.resolve())
         self._clock = clock
         self._redact = redact
         self._kills_before = out_of_memory_kills()
         self._counters: int | None = None
-        self._moved_at = self._answered_at = clock.now()
-        self._active_at: float | None = None
+        self._moved_at = self._answered_at = clock.now()  # when the counters last changed, and the probe answered
+        self._active_at: float | None = None  # when a reading last showed activity; None without readings
         self._measured_at = 0.0
         self._reading: ActivityCounters | None = None
+        # When it last polled or listened, a process beside it was active, and a DataLoader worker was signalled.
         self._listened_at = self._beside_at = self._signalled_at = float("-inf")
-        self._beside = ""
+        self._beside = ""  # the name of that active process
         self._frames: list[Frame] = []
         self._dumped = self._positions_are_stale = self._runs_python = self._has_sent = False
-        self._progress = 0
+        self._progress = 0  # the probe's count, which changes when the main thread runs Python
 
     @property
     def state(self) -> RankState:
+        """A snapshot of the process. `Worker.states` fills in its rank."""
         state = replace(self._state, still_for=round(self.still_for, 1))
         if self._active_at is not None:
             # What works beside a rank can be working for it only while the rank polls or listens.
@@ -87,6 +96,7 @@ class ProcessMonitor:
 
     @property
     def still_for(self) -> float:
+        """Seconds since the Flight Recorder's counters last changed."""
         return self._clock.now() - self._moved_at
 
     @property
@@ -98,6 +108,10 @@ class ProcessMonitor:
         return self._clock.now() - self._answered_at > _PROBE_SILENT_AFTER
 
     def request_status(self, inspect: bool, children: Sequence[int]) -> None:
+        """Ask the probe for its counters, and for more if they stand still. The answer comes to `on_message`.
+
+        With `inspect`, also have all stacks dumped, including those of any DataLoader workers among `children`.
+        """
         if not self.probe or self.ending is not None:
             return
         if self._probe_is_silent and not self._dumped:
@@ -119,10 +133,11 @@ class ProcessMonitor:
             self.probe.write(" ".join(words).encode() + b"\n")
 
     def on_connect(self, probe: asyncio.StreamWriter) -> None:
-        """After an exec, a process gets a new one."""
+        """Take the connection of the process's probe. After an exec, there is a new one."""
         self.probe, self.ending, self._answered_at = probe, None, self._clock.now()
 
     def on_message(self, message: dict[str, Any]) -> None:
+        """Update the state from a message of the probe."""
         self._answered_at = self._clock.now()
         self.probe_thread = message.get("thread", self.probe_thread)
         self.has_torch = message.get("has_torch", self.has_torch)
@@ -145,9 +160,9 @@ class ProcessMonitor:
                 self._state.cause, self._state.error = explain_exception(lines[-len(chain)], lines)
 
     async def explain(self, exit_code: int, relay: OutputRelay | None = None) -> None:
-        """Gives the cause of an ending with an error, unless the probe has told of an exception.
+        """Work out the cause of a failed exit from the output, unless the probe has reported an exception.
 
-        `relay` has the output of a process with none of its own.
+        `relay` has the output of a process that has no relay of its own.
         """
         if self._state.cause:
             return
@@ -155,7 +170,7 @@ class ProcessMonitor:
         tail = await asyncio.to_thread(relay.tail, 0.1) if relay else []
         crash = max((at for at, line in enumerate(tail) if "Fatal Python error" in line), default=len(tail))
         if "exit" in ending and (ending["final"] or exit_code > 0):
-            # Its stack is known. All but its last line may be about something else, as is a crash on the way out.
+            # The probe saw the sys.exit. Only the last line printed may explain it, and no crash during shutdown.
             printed = final_output(tail[:crash], most=1)
             if last_stack(printed) and not ending["handling"]:
                 self._note_stack(last_stack(printed))
@@ -168,15 +183,16 @@ class ProcessMonitor:
         self._state.cause, self._state.error = explain_exit(exit_code, tail, out_of_memory)
 
     async def note_exit(self, exit_code: int, relay: OutputRelay | None = None) -> None:
+        """Record the exit code, and explain it if the main code had not finished."""
         state = self._state
-        if exit_code == 0 and not (self.ending or {}).get("final"):  # whatever its probe saw, it was got over
+        if exit_code == 0 and not (self.ending or {}).get("final"):  # it recovered from whatever its probe saw
             state.finished, state.cause, state.error = True, "", ""
         elif not state.finished:
             await self.explain(exit_code, relay)
         state.exit_code = exit_code
 
     def note_unexplained_exit(self, exit_code: int) -> None:
-        """For when the agent has failed to work out more."""
+        """Record the exit code alone, after a bug in the agent has kept it from working out more."""
         state = self._state
         state.exit_code, state.finished = exit_code, state.finished or not (exit_code or state.cause)
         if not state.finished and not state.cause:
@@ -184,16 +200,20 @@ class ProcessMonitor:
 
     def on_disconnect(self) -> None:
         self.probe, self.ended_at = None, self._clock.now()
-        if self.ending is None:  # so what it last said was not its last word
+        if self.ending is None:  # it went on after its last message, so that is out of date
             self._forget_position()
             self._state.group_size = self._state.group_size or None
 
     def note_reading(self, reading: ActivityCounters | None, also_active: bool) -> None:
+        """Compare a reading with the last one, and note the time if the process was active in between.
+
+        `also_active` says that it counts as active for a reason that the counters do not show.
+        """
         before, self._reading, self._measured_at = self._reading, reading, self._clock.now()
         if reading is None or before is None or (pid := next(iter(reading.children))) not in before.threads:
             self._active_at = self._measured_at if reading else None
             return
-        if self._measured_at - self._signalled_at < _DUMP_TAKES:  # what they wrote, we asked for
+        if self._measured_at - self._signalled_at < _DUMP_TAKES:  # the stack dumps that we asked for are no work
             before = replace(before, all_io=reading.all_io)
         state = self._state
         # A native `wait` with nothing recorded may be another library's, whose threads do the work.
@@ -201,7 +221,7 @@ class ProcessMonitor:
         waiting = state.blocked and state.waiting and (in_call or bool(state.stuck_in()) or state.pending)
         flags = {"in_call": in_call, "waiting": waiting, "on_nccl": state.backend == "nccl"}
         flags["spins"] = state.waits_on_gpu or (flags["on_nccl"] and in_call)
-        # With a kernel of NCCL waiting, the GPU's reading says nothing, and Python that goes on may be feeding it.
+        # A waiting NCCL kernel makes the GPU's utilization meaningless, and running Python may be feeding it work.
         unknown = (reading.other_traffic is None and not waiting) or (state.waits_on_gpu and self._runs_python)
         if also_active or unknown or was_active(before, reading, pid, **flags):
             self._active_at = self._measured_at
@@ -211,7 +231,7 @@ class ProcessMonitor:
             self._beside, self._beside_at = name, self._measured_at
 
     def read_dumps(self) -> None:
-        """The stacks that a signal drew from a rank that holds the GIL, or from its DataLoader workers."""
+        """Read the stacks that a signal made faulthandler dump: of a rank that holds the GIL, or DataLoader workers."""
         if not self._dumped or not self.stacks.exists():
             return
         threads = self.stacks.read_text(errors="replace").split("(most recent call first):")[1:]
@@ -228,7 +248,10 @@ class ProcessMonitor:
             self._state.detail = "it holds the GIL"
 
     def _needs_positions(self, inspect: bool) -> bool:
-        """Reading it holds the GIL and queries CUDA events, so a rank that gets on with its work is left alone."""
+        """Whether to ask for the Flight Recorder's entries.
+
+        Reading them holds the GIL and queries CUDA events, so a rank that gets on with its work is left alone.
+        """
         state = self.state
         if self.still_for < STALLED_AFTER - 1 or (state.positions is not None and not self._positions_are_stale):
             return False
@@ -241,6 +264,7 @@ class ProcessMonitor:
         return Position(**values, line=line)
 
     def _dump_by_signal(self, children: Sequence[int]) -> None:
+        """Have faulthandler dump the stacks of a rank whose probe is silent, and of DataLoader workers it waits for."""
         if self._probe_is_silent and self.probe_thread:
             # Linux prefers the thread whose id is given, so no system call of the script's is interrupted.
             send_signal(self.probe_thread, signal.SIGURG)
@@ -261,6 +285,7 @@ class ProcessMonitor:
         self._note_stack([])
 
     def _note_status(self, status: dict[str, Any]) -> None:
+        """Take the probe's status. If the counters have moved, forget all that was read while they stood still."""
         counters, self._state.unwatched = status.pop("counters"), status.pop("why_unrecorded")
         if port := status.pop("store_port"):
             self.rank_info = replace(self.rank_info, store_port=port)
@@ -274,6 +299,7 @@ class ProcessMonitor:
             self._note_stack([])
 
     def _note_main_thread(self, answer: dict[str, Any]) -> None:
+        """Work out from the main thread's stack whether it is blocked, and in which call."""
         state, frames, names = self._state, [Frame(*frame) for frame in answer["stack"]], answer.get("names", ())
         self._note_stack(frames)
         if thread := answer.get("left_running"):
@@ -289,9 +315,10 @@ class ProcessMonitor:
         state.call = joining or (blocking_call(frames, names, state.backend, **facts) if state.blocked else "")
 
     def _note_stack(self, frames: list[Frame]) -> None:
+        """Store the main thread's stack. A changed stack counts as activity."""
         state = self._state
         if self._frames and frames != self._frames and self._active_at is not None:
-            self._active_at = self._measured_at  # it has moved on, however little that took
+            self._active_at = self._measured_at  # it has moved on, however little CPU time that took
         if frames != self._frames:
             state.detail = ""
             self._dumped = self._dumped and self._probe_is_silent

@@ -1,4 +1,4 @@
-"""The look at this node's ranks once a second: it asks their probes, and reads their activity if they stand still."""
+"""Samples this node's ranks once a second: it polls their probes, and reads their activity if they stand still."""
 
 import asyncio
 import contextlib
@@ -40,13 +40,16 @@ class Sampler:
         self._unwatched_for = dict.fromkeys(workers, 0)
 
     async def sample(self, inspect: bool, own_processes: Collection[int], peers: Collection[str]) -> None:
-        """It costs next to nothing while collectives flow."""
+        """Update every watched process's monitor. This costs next to nothing while collectives complete.
+
+        `inspect` asks for all stacks. `own_processes` are the agent's helpers, whose activity counts for no rank.
+        `peers` are the addresses of the job's nodes.
+        """
         running = [worker for worker in self._workers if worker.command and worker.is_alive(worker.command)]
         watched = [(worker, process) for worker in running for process in worker.watched()]
         for worker in running:
-            if worker.command and not is_running(
-                worker.command.pid
-            ):  # its parent would have told of that, unless stopped
+            # Its parent would have reported the exit, unless the parent is stopped.
+            if worker.command and not is_running(worker.command.pid):
                 send_signal(worker.parent_pid, signal.SIGCONT)
         for worker, process in watched:
             if inspect:
@@ -66,6 +69,7 @@ class Sampler:
                 await self._check_unwatched(worker)
 
     def save_stacks(self, stacks_to: Path) -> None:
+        """Append each rank's dumped stacks to its file in the folder `stacks_to`."""
         for process, rank in self.dumped.items():
             with contextlib.suppress(OSError):
                 if stacks := process.stacks.read_bytes():
@@ -84,6 +88,7 @@ class Sampler:
         return await asyncio.to_thread(lambda: [read_activity(processes, traffic, peers) for processes in related])
 
     async def _check_unwatched(self, worker: Worker) -> None:
+        """Mark a worker as unwatched once it has seemed, for several samples, to have a rank without a probe."""
         reason, ranks = "", worker.living_ranks()
         if worker.command and not (ranks and all(rank.probe and rank.has_joined for rank in ranks)):
             probed = [pid for pid, process in worker.processes.items() if process.probe]

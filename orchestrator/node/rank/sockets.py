@@ -1,4 +1,4 @@
-"""The bytes that each TCP socket has moved, from the kernel's socket diagnostics. /proc does not count them."""
+"""Reads the bytes that each TCP socket has moved from the kernel's socket diagnostics, as /proc does not count them."""
 
 import socket
 import struct
@@ -12,13 +12,15 @@ _HEADER, _RECORD, _INODE_AT, _BYTES_AT = 16, 72, 68, 120
 
 
 class Traffic(NamedTuple):
+    """One TCP socket's two ports, its peer's address, and the bytes that it has sent and received."""
+
     ports: tuple[int, int]
     peer: str
     moved: int
 
 
 def read_traffic() -> dict[int, Traffic] | None:
-    """By inode. None where the kernel does not say."""
+    """Return the traffic of all TCP sockets by inode, or None if the kernel does not report it."""
     try:
         return dict(_dump(socket.AF_INET)) | _optional(socket.AF_INET6)
     except (OSError, AttributeError, struct.error):

@@ -1,6 +1,6 @@
-"""Gives SIGTERM to the processes of a command that should save, and keeps those above them from cutting that short.
+"""Sends SIGTERM to the processes of a worker that should save, and keeps those above them from interrupting the save.
 
-A launcher answers one rank's exit by signalling the others' whole groups, and kills them 30 s later. A shell runs its
+A launcher answers one rank's exit by signalling the others' process groups, and kills them 30 s later. A shell runs its
 next command, or its clean-up. So they are held until the ranks have exited, and get their SIGTERM only then.
 """
 
@@ -13,13 +13,16 @@ from orchestrator.node.system.processes import ancestors, disposition, is_shell,
 
 
 class GracefulStop:
-    """Each rank's own process gets the signal, but not its DataLoader workers, which must live while it saves."""
+    """The stop of one worker, which begins when this is created.
+
+    Each rank's own process gets the signal, but not its DataLoader workers, which must live while it saves.
+    """
 
     def __init__(self, worker: Worker, folder: Path) -> None:
         assert worker.command
         self._worker, self._command, self._folder = worker, worker.command, folder
         self._signalled: list[ProcessMonitor] = []
-        send_signal(worker.parent_pid, signal.SIGCONT)  # or it could not tell of the exit
+        send_signal(worker.parent_pid, signal.SIGCONT)  # a stopped parent could not report the exit
         pythons = [process for process in worker.processes.values() if process.probe]
         trainers = worker.living_ranks() or [process for process in pythons if not self._pythons_above(process)]
         self._known = set(trainers)
@@ -31,7 +34,7 @@ class GracefulStop:
         if any(disposition(process.pid, signal.SIGTERM) == "ignored" for process in targets):
             self._release()
         for pid in self._above_targets:
-            # Python is held by its probe, where it reaps a child. Paused whole, it would stop serving the ranks' store.
+            # Python is held by its probe, where it reaps a child. SIGSTOP would also stop the ranks' store in it.
             self._hold_file(pid).touch()
             if is_shell(pid):
                 send_signal(pid, signal.SIGSTOP)
@@ -43,12 +46,13 @@ class GracefulStop:
         return not self._above_targets and not any(map(self._worker.is_alive, [self._command, *self._signalled]))
 
     def advance(self) -> None:
-        """After any process of the command has started or ended."""
+        """Signal any new ranks, and release the held processes once none is left. Call it after each start or exit."""
         self._signal([rank for rank in self._worker.living_ranks() if rank.is_launched and rank not in self._known])
         if not any(map(self._worker.is_alive, self._signalled)):
             self._release()
 
     def _release(self) -> None:
+        """Signal the processes that were held above the ranks, and let them run again."""
         held, self._above_targets = self._above_targets, []
         for pid in held:
             process = self._worker.processes.get(pid)
@@ -63,14 +67,14 @@ class GracefulStop:
             send_signal(pid, signal.SIGCONT)
 
     def _signal_target(self, trainer: ProcessMonitor) -> ProcessMonitor:
-        """The trainer, unless it has no handler and a Python above it has one, through which it may be told."""
+        """Return the trainer or, if it has no SIGTERM handler, a Python above it that has one and may tell it."""
         candidates = [trainer, *self._pythons_above(trainer)]
         return next(
             (process for process in candidates if disposition(process.pid, signal.SIGTERM) == "caught"), trainer
         )
 
     def _above(self, process: ProcessMonitor) -> list[int]:
-        """Within the command."""
+        """Return a process's ancestors up to the command's own process, nearest first."""
         chain = ancestors(process.pid)
         return chain[: chain.index(self._command.pid) + 1] if self._command.pid in chain else []
 

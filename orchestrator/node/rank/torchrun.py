@@ -1,4 +1,4 @@
-"""The agent's handle on a torchrun that waits for its orders."""
+"""The agent's side of `scripts/preloader.py`."""
 
 import contextlib
 import json
@@ -13,6 +13,11 @@ from orchestrator.node.system.programs import place_script
 
 
 class Torchrun:
+    """A torchrun process that starts early, imports torch, and waits for `start_ranks`.
+
+    With `standby`, it imports at the lowest priority, so as not to slow the ranks that are running.
+    """
+
     def __init__(
         self,
         config: NodeConfig,
@@ -30,6 +35,7 @@ class Torchrun:
         self.relay = OutputRelay(console, "torchrun", [self.child.output])
 
     def start_ranks(self, command: list[str], environment: dict[str, str], port: int, count: int) -> None:
+        """Send torchrun its settings, so that it starts `command` `count` times. Restarts are left to the leader."""
         config, topology = self._config, self._config.topology
         arguments = [
             f"--nnodes={len(topology.hosts)}",
@@ -53,6 +59,7 @@ class Torchrun:
                 stdin.flush()
 
     def close(self) -> None:
+        """Close its stdin, which makes it exit."""
         if stdin := self.child.process.stdin:
             with contextlib.suppress(BrokenPipeError):
                 stdin.close()

@@ -11,7 +11,7 @@ NO_PYTHON = "no Python process of it has reported, and only those can be watched
 
 
 def why_unwatched(pid: int, probed: Collection[int], tree: Mapping[int, list[int]], site_folder: Path) -> str:
-    """Takes the command's process. Empty if nothing in it looks like a rank that has no probe."""
+    """Return why a likely rank at or below the command's `pid` has no probe, or an empty string if there is none."""
     forks = {
         child
         for probed_pid in probed

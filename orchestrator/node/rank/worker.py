@@ -22,15 +22,15 @@ class Worker:
 
     def __init__(self, rank: int, expects_launcher: bool, new_monitor: Callable[[int], ProcessMonitor]) -> None:
         self.rank = rank  # as our torchrun numbers it
-        self.command: ProcessMonitor | None = None  # once it has started
+        self.command: ProcessMonitor | None = None  # the command's own process, once it has started
         self.parent_pid = 0
-        self.unwatched = ""
+        self.unwatched = ""  # why its hangs may go unseen
         self.processes: dict[int, ProcessMonitor] = {}  # the living, by pid, in the order that they started
         self.had_probe = False
         self._expects_launcher = expects_launcher
         self._new_monitor = new_monitor
         self._launcher = ""
-        self._ranks: dict[int, ProcessMonitor] = {}  # by their own numbers; the ended too, until others follow
+        self._ranks: dict[int, ProcessMonitor] = {}  # by their own rank; ended ones stay until the next launch
         self._ended: dict[int, ProcessMonitor] = {}  # since those ranks began, oldest first
         self._largest_group = self._most_completed = 0
         self._first_failure: ProcessMonitor | None = None  # that a launcher has seen
@@ -38,12 +38,13 @@ class Worker:
         self._culprits: list[ProcessMonitor] = []
 
     def monitor(self, pid: int) -> ProcessMonitor:
+        """Return the monitor of a process, which is created if the process is new."""
         if pid not in self.processes:
             self.processes[pid] = self._new_monitor(pid)
         return self.processes[pid]
 
     def note_process(self, process: ProcessMonitor) -> None:
-        """When its probe connects, and again when it joins a group."""
+        """Decide whether a process is a rank. Call it when its probe connects, and again when it joins a group."""
         self.had_probe = True
         if not self._expects_launcher:
             self._launcher = process.launcher or self._launcher or ("a launcher" if process.is_launched else "")
@@ -53,12 +54,12 @@ class Worker:
             self._ranks, self._ended, self._first_failure = {}, {}, None
         self._ranks = {number: other for number, other in self._ranks.items() if other is not process}
         present = self._ranks.get(process.rank_info.rank)
-        # What a rank starts inherits its variables, and is no rank for that.
+        # What a rank starts inherits its variables, which does not make it a rank.
         if not present or not self.is_alive(present) or (process.has_joined and not present.has_joined):
             self._ranks[process.rank_info.rank] = process
 
     def note_end(self, process: ProcessMonitor) -> None:
-        """When its probe's connection has closed."""
+        """Record that a process has ended. The ranks and the last 20 others are kept, to explain a failure."""
         self._largest_group = max(self._largest_group, process.state.group_size or 0)
         self._most_completed = max(self._most_completed, process.state.completed)
         if process is not self.command and self.processes.get(process.pid) is process:
@@ -68,7 +69,7 @@ class Worker:
                 del self._ended[pid]
 
     async def note_reaped(self, pid: int, exit_code: int) -> bool:
-        """Takes the exit of a process from its parent's probe, and returns whether it was a rank."""
+        """Record an exit that the probe of a launcher has reported, and return whether it was a rank's."""
         process = next((process for process in self._ranks.values() if process.pid == pid), None)
         if not process or not self.command or process is self.command:
             return False
@@ -80,7 +81,7 @@ class Worker:
         return True
 
     async def find_culprits(self, exit_code: int) -> None:
-        """Once the command has failed. Its exit code decides that, and its processes tell who did it and where."""
+        """Find the processes that made the command fail. Its exit code decides that it failed, and they tell where."""
         assert self.command
         ending = [
             process for process in self.processes.values() if process.ending is not None or not is_running(process.pid)
@@ -88,7 +89,7 @@ class Worker:
         ended = [process for process in (*self._ended.values(), *ending) if process is not self.command]
         ranks = [process for process in ended if process in self._ranks.values()]
         unexplained = [process for process in ranks if process.state.exit_code is None]  # a shell has reaped them
-        # What is no rank may have failed long ago, and been got over. A Python command knows best why it ends.
+        # The script may have survived an old failure of a non-rank. A Python command reports its own ending.
         recent = [
             process
             for process in ended
@@ -108,7 +109,7 @@ class Worker:
         self._culprits = [process for process in failed if process.pid not in self._ended_by_launcher]
 
     def overlooked_failure(self) -> RankState | None:
-        """For a command that has exited 0: the first rank of its last launch that did not."""
+        """Return the first rank of the last launch that failed, for a command that has exited 0 all the same."""
         failed = (process for process in self._ranks.values() if process is not self.command and process.state.cause)
         own = [
             process
@@ -124,7 +125,7 @@ class Worker:
         return [process for process in self._ranks.values() if self.is_alive(process)]
 
     def watched(self) -> list[ProcessMonitor]:
-        """The ranks. While there is none, the process that is likeliest to become one stands for the command."""
+        """Return the ranks or, while there is none, the process that is likeliest to become one."""
         if not self.command:
             return []
         ranks = list(self._ranks.values())
@@ -139,7 +140,7 @@ class Worker:
     def related_processes(
         self, process: ProcessMonitor, tree: Mapping[int, list[int]], orphans: Collection[int], store_port: int
     ) -> RelatedProcesses:
-        """Whose activity counts for a watched process."""
+        """Return the processes whose activity counts for a watched one. `tree` has each process's children."""
         assert self.command
         ranks, ports = [process.pid for process in self.living_ranks()], {store_port, process.rank_info.store_port}
         # A launcher polls its ranks and its store whether or not they get anywhere.
@@ -161,12 +162,13 @@ class Worker:
         return RelatedProcesses(main.pid, main.probe_thread, [pid for pid in others if pid != main.pid], orphans, ports)
 
     def number_of(self, process: ProcessMonitor) -> int:
-        """Its rank in the job. A world that lies within this command follows those of the commands before it."""
+        """Return a process's rank in the job. A world that lies within this worker follows those of earlier workers."""
         if process not in self._ranks.values() or (len(self._ranks) == 1 and not process.is_launched):
             return self.rank
         return self._offset(process) + process.rank_info.rank
 
     def states(self) -> list[RankState]:
+        """Return the state of each watched process, as the leader is to see it."""
         if not self.command:
             return []
         command, watched = self._state_of_command(), self.watched()
@@ -188,7 +190,7 @@ class Worker:
         return states
 
     def _state_of_command(self) -> RankState:
-        """Where it told of an exception only through an atexit hook, its exit code has yet to confirm that."""
+        """Return the command's state, without an exception that only an atexit hook saw and no exit code confirms."""
         assert self.command
         state = self.command.state
         if state.exit_code is None and not (self.command.ending or {}).get("final"):
@@ -196,6 +198,7 @@ class Worker:
         return state
 
     def _state_of_descendant(self, command: RankState, process: ProcessMonitor) -> RankState:
+        """Return the state of a process below the command. Its end is not the worker's, as the script may go on."""
         state = process.state
         if command.finished:  # only the command's own ending counts
             return replace(state, finished=True, exit_code=command.exit_code, cause="", error="")
@@ -211,6 +214,7 @@ class Worker:
         return state
 
     def _offset(self, process: ProcessMonitor) -> int:
+        """Return what to add to a process's own rank number, which is 0 unless its world lies within this worker."""
         size = process.rank_info.world_size
         here = max(len(self._ranks), process.rank_info.local_size if process.is_launched else 0)
         return self.rank * size if size <= here else 0

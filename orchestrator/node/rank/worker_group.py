@@ -1,4 +1,8 @@
-"""This node's ranks, from their start under torchrun to their end."""
+"""One attempt's workers on this node, from their start under torchrun to their end.
+
+`start` opens a Unix socket and has torchrun start the parents. Each parent connects to it (`_on_parent_connect`), and
+so does the probe of each Python process (`_on_probe_connect`).
+"""
 
 import asyncio
 import os
@@ -36,7 +40,7 @@ from orchestrator.node.system.programs import place_script
 
 
 class WorkerGroup:
-    """Starts the `train` command, hears its parents and probes, and samples its ranks."""
+    """Starts the `train` command, receives the messages of its parents and probes, and samples its ranks."""
 
     def __init__(
         self,
@@ -50,6 +54,7 @@ class WorkerGroup:
         is_test: bool,
     ) -> None:
         self.number = number
+        # Whether the leader wants all stacks, and whether a collective has completed.
         self.inspect = self.stepping = False
         self.folder = Path(tempfile.mkdtemp(prefix="attempt-", dir=config.scratch))
         self._config = config
@@ -62,7 +67,7 @@ class WorkerGroup:
         self._failed_start: JobFailure | None = None
         self._stops: dict[Worker, GracefulStop] | None = None  # once it is being ended
         self._server: asyncio.AbstractServer | None = None
-        self._pipes: dict[int, list[int]] = {}
+        self._pipes: dict[int, list[int]] = {}  # stdout and stderr by local rank, until a relay takes them
         self._relays: list[OutputRelay] = []
         self._connections: set[asyncio.StreamWriter] = set()
         count = config.procs if is_test else config.workers
@@ -83,7 +88,10 @@ class WorkerGroup:
         )
 
     async def start(self, command: TrainCommand, environment: dict[str, str], port: int, ports: list[int]) -> None:
-        """`ports` are for the script's own launcher, if it is to have one."""
+        """Write the command, open the socket and the output pipes, and have torchrun start one parent per worker.
+
+        `port` is for torchrun's store, and `ports` are for the script's own launcher, if it is to have one.
+        """
         self._sampler.store_port = port
         write_command(command, self._config, self.folder, environment, port, ports)
         for local_rank in range(len(self._workers)):
@@ -98,18 +106,19 @@ class WorkerGroup:
         self._torchrun.start_ranks(parent, environment, port, len(self._workers))
 
     async def sample(self, own_processes: Collection[int], peers: Collection[str]) -> None:
-        """About once a second."""
+        """Update the ranks' states. Call it about once a second. Raises JobFailure if the workers could not start."""
         if self._failed_start:
             raise self._failed_start
         await self._check_torchrun()
         await self._sampler.sample(self.inspect, {*own_processes, self._torchrun.child.process.pid}, peers)
 
     def terminate(self) -> None:
+        """Begin a graceful stop of every worker. `running` tells when it is over."""
         if self._stops is None:
             self._stops = {worker: GracefulStop(worker, self.folder) for worker in self._workers if worker.command}
 
     async def close(self, stacks_to: Path) -> None:
-        """Once its processes are gone."""
+        """Finish the output, save the dumped stacks and delete the attempt's folder, once the processes are gone."""
         if self._server:
             self._server.close()
         self._torchrun.close()
@@ -127,12 +136,13 @@ class WorkerGroup:
         return ProcessMonitor(pid, host, self._config.folder, stacks, self._clock, self._console.redact)
 
     async def _on_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Serve a connection to the socket, as a parent's or a probe's by its first message. Any other is closed."""
         self._connections.add(writer)
         hello = await _read(reader) or {}
         try:
             if _is_hello(hello, "parent", "local_rank", self._pipes):
                 await self._on_parent_connect(hello, reader)
-                return  # its connection stays open, or it would leave
+                return  # the connection stays open, as the parent exits when it closes
             if _is_hello(hello, "probe", "worker", range(len(self._workers))):
                 await self._on_probe_connect(hello, reader, writer)
         except Exception as error:
@@ -144,6 +154,7 @@ class WorkerGroup:
         writer.transport.abort()
 
     async def _on_parent_connect(self, hello: dict[str, int], reader: asyncio.StreamReader) -> None:
+        """Record that a worker has started, and then wait for its parent to report the exit code."""
         worker, pid = self._workers[hello["local_rank"]], hello["pid"]
         command = worker.command = worker.monitor(pid)
         worker.parent_pid = hello["parent"]
@@ -180,9 +191,9 @@ class WorkerGroup:
         await command.note_exit(exit_code)
 
     async def _wait_for_last_messages(self, worker: Worker) -> None:
-        """A quick rank's probe may not even have been accepted yet.
+        """Wait briefly for the probes' last messages. A quick rank's probe may not even have been accepted yet.
 
-        It counts turns of the loop, as one timer could fire before a busy agent has read anything.
+        It counts turns of the event loop, as one timer could fire before a busy agent has read anything.
         """
         for _ in range(20):
             if worker.had_probe and not any(
@@ -194,6 +205,7 @@ class WorkerGroup:
     async def _on_probe_connect(
         self, hello: dict[str, Any], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
+        """Register the probe's process with its worker, and then handle its messages until it disconnects."""
         worker = self._workers[hello["worker"]]
         await self._started[worker].wait()  # under load, a probe can be quicker than its parent
         process = worker.monitor(hello["pid"])
@@ -222,6 +234,7 @@ class WorkerGroup:
                 await self._on_probe_disconnect(worker, process)
 
     async def _on_probe_message(self, worker: Worker, process: ProcessMonitor, message: dict[str, Any]) -> None:
+        """Pass a message to the process's monitor, and act on a first collective, a new rank or an ending."""
         process.on_message(message)
         if not self.stepping and not self._is_test and message.get("status", {}).get("completed"):
             self.stepping = True
@@ -243,7 +256,7 @@ class WorkerGroup:
             self._note_change(worker)
 
     async def _on_probe_disconnect(self, worker: Worker, process: ProcessMonitor) -> None:
-        """The connection also closes in an exec, and when a script closes all its files."""
+        """Wait until the process ends or reconnects, as an exec, or a script that closes all files, disconnects too."""
         pause = 0.005
         while not process.probe and is_running(process.pid) and self.folder.exists():
             await asyncio.sleep(pause := min(2 * pause, 0.5))
@@ -264,7 +277,7 @@ class WorkerGroup:
         return self._relays[-1]
 
     def _announce(self, pid: int, rank: int, local_rank: int, world_size: int) -> None:
-        """With no `world_size`, only in an event."""
+        """Log a rank's start as an event and, unless `world_size` is 0, as a line of text."""
         if not self._is_test:
             if world_size:
                 text = f"started: rank {rank} of {world_size} on {self._config.topology.host}, local rank {local_rank}"
@@ -272,7 +285,7 @@ class WorkerGroup:
             self._console.event("rank", rank=rank, local_rank=local_rank, pid=pid)
 
     async def _check_torchrun(self) -> None:
-        """Once all ranks run, its end is no reason to end them."""
+        """Raise JobFailure if torchrun has exited before all workers started. After that, they do not need it."""
         exited = self._torchrun.child.exited
         if exited.done() and not all(worker.command for worker in self._workers):
             tail = await asyncio.to_thread(self._torchrun.relay.tail)
@@ -281,7 +294,7 @@ class WorkerGroup:
 
 
 async def _read(reader: asyncio.StreamReader) -> dict[str, Any] | None:
-    """None once the connection has ended."""
+    """Return the next message, or None once the connection has ended."""
     try:
         return await wire.receive(reader)
     except wire.BROKEN:
@@ -289,7 +302,10 @@ async def _read(reader: asyncio.StreamReader) -> dict[str, Any] | None:
 
 
 def _is_hello(hello: dict[str, Any], role: str, field: str, expected: Collection[int]) -> bool:
-    """Any process of the job can reach the socket. `field` is the one that has the worker's number."""
+    """Whether this is a valid hello for `role`, as any process of the job can reach the socket.
+
+    `field` is the one that has the worker's number.
+    """
     has_numbers = all(isinstance(hello.get(name), int) for name in (field, "pid", "parent"))
     return hello.get("role") == role and has_numbers and hello[field] in expected
 

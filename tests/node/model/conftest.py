@@ -7,7 +7,7 @@ from tests.support.models import ModelNode
 
 @pytest.fixture
 def make_node(tmp_path):
-    """Makes one node's real model folder, under a plan."""
+    """Return a function that makes one node's real model folder, under a plan."""
     nodes, null = [], os.open(os.devnull, os.O_WRONLY)
 
     def make(host="algo-1", **plan):

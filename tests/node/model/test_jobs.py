@@ -1,4 +1,4 @@
-"""The model of whole jobs, on real hosts."""
+"""The model of entire jobs, on real hosts."""
 
 from tests.support.models import read
 

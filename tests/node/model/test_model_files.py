@@ -14,7 +14,7 @@ TEARDOWN = Verdict("teardown-crash", "rank 0 died on its way out", [0], ["algo-1
 
 @pytest.fixture
 def collect(make_node):
-    """Gives the nodes and their listings."""
+    """Return a function that ends a job on two nodes, and returns the nodes and their listings."""
 
     def run(model_from, *saves):
         nodes = {f"algo-{number + 1}": make_node(f"algo-{number + 1}", model_from=model_from) for number in range(2)}
