@@ -153,7 +153,9 @@ class ModelFolder:
     def _is_partial(self, name: str) -> bool:
         """Whether a file is truncated or, if its format cannot tell, was open when its writer died and is no log."""
         complete = self._is_complete(name)
-        return self._watch.was_open(name) and not is_log(name) if complete is None else not complete
+        if complete is None:
+            return self._watch.was_open(name) and not is_log(name)
+        return not complete
 
     def _is_doubtful(self, name: str) -> bool:
         stat = stat_of(self._model / name)  # a server from `prepare` may have removed it by now
@@ -190,7 +192,7 @@ class ModelFolder:
             ]
             for attempt in sorted(set(result.restored.values()))
         }
-        findings["left in the output, as they are cut short or were open at the kill"] = result.partial
+        findings["left in the output, as they are truncated or were open at the kill"] = result.partial
         findings["left in the output, as the last attempt wrote and removed those names"] = result.removed
         findings["left in the output, as their place in the model is taken"] = result.blocked
         if parts := [f"{what}: {name_some(names)}" for what, names in findings.items() if names]:

@@ -69,9 +69,8 @@ def install_probe(folder: Path) -> Path:
     package.mkdir(parents=True)
     for file in (importlib.resources.files("orchestrator.node.scripts") / "probe").iterdir():
         if file.name.endswith(".py"):
-            (package.parent if file.name in _ENTRY_POINTS else package).joinpath(file.name).write_bytes(
-                file.read_bytes()
-            )
+            destination = package.parent if file.name in _ENTRY_POINTS else package
+            destination.joinpath(file.name).write_bytes(file.read_bytes())
     return package.parent
 
 

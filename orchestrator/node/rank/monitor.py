@@ -219,8 +219,9 @@ class ProcessMonitor:
         # A native `wait` with nothing recorded may be another library's, whose threads do the work.
         in_call = state.call not in ("", "wait")
         waiting = state.blocked and state.waiting and (in_call or bool(state.stuck_in()) or state.pending)
-        flags = {"in_call": in_call, "waiting": waiting, "on_nccl": state.backend == "nccl"}
-        flags["spins"] = state.waits_on_gpu or (flags["on_nccl"] and in_call)
+        on_nccl = state.backend == "nccl"
+        spins = state.waits_on_gpu or (on_nccl and in_call)
+        flags = {"in_call": in_call, "waiting": waiting, "on_nccl": on_nccl, "spins": spins}
         # A waiting NCCL kernel makes the GPU's utilization meaningless, and running Python may be feeding it work.
         unknown = (reading.other_traffic is None and not waiting) or (state.waits_on_gpu and self._runs_python)
         if also_active or unknown or was_active(before, reading, pid, **flags):
@@ -271,9 +272,8 @@ class ProcessMonitor:
         if any(frame.file.endswith("/dataloader.py") for frame in self._frames):
             # In turns, after the rank itself: all write to one file, a few bytes at a time.
             for turn, child in enumerate(children):
-                asyncio.get_running_loop().call_later(
-                    _FIRST_DUMP_DELAY + turn * _DUMP_INTERVAL, self._dump_dataloader_worker, child
-                )
+                delay = _FIRST_DUMP_DELAY + turn * _DUMP_INTERVAL
+                asyncio.get_running_loop().call_later(delay, self._dump_dataloader_worker, child)
 
     def _dump_dataloader_worker(self, pid: int) -> None:
         if self.probe:
@@ -300,7 +300,9 @@ class ProcessMonitor:
 
     def _note_main_thread(self, answer: dict[str, Any]) -> None:
         """Work out from the main thread's stack whether it is blocked, and in which call."""
-        state, frames, names = self._state, [Frame(*frame) for frame in answer["stack"]], answer.get("names", ())
+        state = self._state
+        frames = [Frame(*frame) for frame in answer["stack"]]
+        names = answer.get("names", ())  # those that its current line uses
         self._note_stack(frames)
         if thread := answer.get("left_running"):
             state.detail = f"its main code has ended, and Python waits for the thread {thread}, which is no daemon"

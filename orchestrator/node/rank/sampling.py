@@ -57,14 +57,16 @@ class Sampler:
             process.read_dumps()
             process.request_status(inspect, self._tree.get(process.pid, []))
         await asyncio.sleep(0.05)  # for their answers
-        if still := [(worker, process) for worker, process in watched if process.still_for >= READ_ACTIVITY_AFTER]:
+        still = [(worker, process) for worker, process in watched if process.still_for >= READ_ACTIVITY_AFTER]
+        if still:
             self._tree = await asyncio.to_thread(family_tree)
             readings = await self._read_activity(still, own_processes, peers)
             # A rank whose output waits for a slow reader is not to blame.
             held_up = time.monotonic() - self._console.held_up_at < 2
             gpus_work = await self._gpus_work()
             for (_, process), reading in zip(still, readings, strict=True):
-                process.note_reading(reading, held_up or (gpus_work and not process.state.waits_on_gpu))
+                also_active = held_up or (gpus_work and not process.state.waits_on_gpu)
+                process.note_reading(reading, also_active)
             for worker in running:
                 await self._check_unwatched(worker)
 

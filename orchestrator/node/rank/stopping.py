@@ -80,7 +80,7 @@ class GracefulStop:
 
     def _pythons_above(self, process: ProcessMonitor) -> list[ProcessMonitor]:
         found = filter(None, map(self._worker.processes.get, self._above(process)))
-        return [process for process in found if process.probe and not process.launcher]
+        return [ancestor for ancestor in found if ancestor.probe and not ancestor.launcher]
 
     def _signal(self, processes: list[ProcessMonitor]) -> None:
         for process in processes:

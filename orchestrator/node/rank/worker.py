@@ -65,12 +65,13 @@ class Worker:
         if process is not self.command and self.processes.get(process.pid) is process:
             del self.processes[process.pid]
             self._ended[process.pid] = process
-            for pid in [pid for pid, other in self._ended.items() if other not in self._ranks.values()][:-20]:
+            non_ranks = [pid for pid, other in self._ended.items() if other not in self._ranks.values()]
+            for pid in non_ranks[:-20]:
                 del self._ended[pid]
 
     async def note_reaped(self, pid: int, exit_code: int) -> bool:
         """Record an exit that the probe of a launcher has reported, and return whether it was a rank's."""
-        process = next((process for process in self._ranks.values() if process.pid == pid), None)
+        process = next((rank for rank in self._ranks.values() if rank.pid == pid), None)
         if not process or not self.command or process is self.command:
             return False
         if exit_code and self._first_failure and not process.state.cause:  # a launcher ends the others at once
@@ -83,38 +84,32 @@ class Worker:
     async def find_culprits(self, exit_code: int) -> None:
         """Find the processes that made the command fail. Its exit code decides that it failed, and they tell where."""
         assert self.command
-        ending = [
-            process for process in self.processes.values() if process.ending is not None or not is_running(process.pid)
-        ]
+        known = self.processes.values()
+        ending = [process for process in known if process.ending is not None or not is_running(process.pid)]
         ended = [process for process in (*self._ended.values(), *ending) if process is not self.command]
         ranks = [process for process in ended if process in self._ranks.values()]
         unexplained = [process for process in ranks if process.state.exit_code is None]  # a shell has reaped them
         # The script may have survived an old failure of a non-rank. A Python command reports its own ending.
-        recent = [
-            process
-            for process in ended
-            if not process.launcher and (process.probe or process.ended_for < _RECENTLY_ENDED)
-        ]
+        non_launchers = [process for process in ended if not process.launcher]
+        recent = [process for process in non_launchers if process.probe or process.ended_for < _RECENTLY_ENDED]
         last = [] if self.command.ending else recent[-1:]
-        for process in dict.fromkeys(
-            [] if any(process.state.cause for process in ranks) else [*unexplained[-1:], *last]
-        ):
+        suspects = [] if any(rank.state.cause for rank in ranks) else [*unexplained[-1:], *last]
+        for process in dict.fromkeys(suspects):
             by_signal = process.ending is None and exit_code > _SHELL_CODE_FOR_A_SIGNAL
             if by_signal or (process.ending is None and process in ranks) or "exit" in (process.ending or {}):
                 code = _SHELL_CODE_FOR_A_SIGNAL - exit_code if by_signal else (process.ending or {}).get("exit")
                 await process.explain(code or exit_code, self.command.relay)
-        failed = [process for process in ranks if process.state.cause] or [
-            process for process in last if process.state.cause
-        ]
+        failed_ranks = [rank for rank in ranks if rank.state.cause]
+        failed = failed_ranks or [process for process in last if process.state.cause]
         self._culprits = [process for process in failed if process.pid not in self._ended_by_launcher]
 
     def overlooked_failure(self) -> RankState | None:
         """Return the first rank of the last launch that failed, for a command that has exited 0 all the same."""
-        failed = (process for process in self._ranks.values() if process is not self.command and process.state.cause)
+        failed = (rank for rank in self._ranks.values() if rank is not self.command and rank.state.cause)
         own = [
-            process
-            for process in failed
-            if process.pid not in self._ended_by_launcher and not CAUSES[process.state.cause].secondary
+            rank
+            for rank in failed
+            if rank.pid not in self._ended_by_launcher and not CAUSES[rank.state.cause].secondary
         ]
         return replace(own[0].state, rank=self.number_of(own[0])) if own else None
 
@@ -142,13 +137,13 @@ class Worker:
     ) -> RelatedProcesses:
         """Return the processes whose activity counts for a watched one. `tree` has each process's children."""
         assert self.command
-        ranks, ports = [process.pid for process in self.living_ranks()], {store_port, process.rank_info.store_port}
+        ranks = [rank.pid for rank in self.living_ranks()]
+        ports = {store_port, process.rank_info.store_port}
         # A launcher polls its ranks and its store whether or not they get anywhere.
-        launchers = {process.pid for process in self.processes.values() if process.launcher}
-        launched = [process for process in self.processes.values() if process.is_launched]
-        launchers |= {process.ancestors[0] for process in launched if process.pid in ranks} - {
-            process.pid for process in launched
-        }
+        launchers = {other.pid for other in self.processes.values() if other.launcher}
+        launched = [other for other in self.processes.values() if other.is_launched]
+        parents_of_ranks = {other.ancestors[0] for other in launched if other.pid in ranks}
+        launchers |= parents_of_ranks - {other.pid for other in launched}
         others = (
             [self.command.pid, *descendants(self.command.pid, ranks, tree)] if self.command.pid not in ranks else []
         )

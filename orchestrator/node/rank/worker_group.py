@@ -71,7 +71,8 @@ class WorkerGroup:
         self._relays: list[OutputRelay] = []
         self._connections: set[asyncio.StreamWriter] = set()
         count = config.procs if is_test else config.workers
-        first, expects_launcher = config.topology.node_rank * count, config.plan.launcher == "script"
+        first = config.topology.node_rank * count
+        expects_launcher = config.plan.launcher == "script"
         self._workers = [Worker(first + local, expects_launcher, self._new_monitor) for local in range(count)]
         self._started = {worker: asyncio.Event() for worker in self._workers}
         self._sampler = Sampler(self._workers, config, processes, console, self.folder)
@@ -83,9 +84,9 @@ class WorkerGroup:
     def running(self) -> bool:
         if self._stops is not None:
             return not all(stop.is_over for stop in self._stops.values())
-        return any(worker.is_alive(process) for worker in self._workers for process in worker.watched()) or any(
-            worker.command and worker.is_alive(worker.command) for worker in self._workers
-        )
+        if any(worker.is_alive(process) for worker in self._workers for process in worker.watched()):
+            return True
+        return any(worker.command and worker.is_alive(worker.command) for worker in self._workers)
 
     async def start(self, command: TrainCommand, environment: dict[str, str], port: int, ports: list[int]) -> None:
         """Write the command, open the socket and the output pipes, and have torchrun start one parent per worker.
