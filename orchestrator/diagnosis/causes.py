@@ -45,6 +45,10 @@ def advice_for(name: str, error: str) -> str:
 
 # A warm pool outlives a failed job, and would give the next one the same instances.
 ON_OTHER_INSTANCES = "go on with `orchestrator resume RUN`, which first ends a warm pool that holds these instances."
+USE_UNIX_LINE_ENDINGS = (
+    "Save the script with Unix line endings (LF, not CRLF), as `dos2unix` does. To keep git from changing "
+    "them, add `*.sh text eol=lf` to .gitattributes."
+)
 
 _TABLE = (
     Cause(
@@ -314,13 +318,7 @@ _TABLE = (
         "The launcher or the script could not start.",
         "Check that the file named in `train` lies in `source`, that an executable has its mode and #! line, and that"
         " the image has torch 2.2 or newer.",
-        special_advice=(
-            (
-                ("Windows line endings", "\\r", "^M"),
-                "Save the script with Unix line endings (LF, not CRLF), as `dos2unix` does. To keep git from changing "
-                "them, add `*.sh text eol=lf` to .gitattributes.",
-            ),
-        ),
+        special_advice=((("Windows line endings", "\\r", "^M"), USE_UNIX_LINE_ENDINGS),),
     ),
     Cause(
         "step-failed",

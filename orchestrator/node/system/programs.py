@@ -8,6 +8,7 @@ import re
 import shutil
 from pathlib import Path
 
+from orchestrator.diagnosis.causes import USE_UNIX_LINE_ENDINGS
 from orchestrator.node.failure import failure
 
 # The CR ends up in the name of the interpreter, or in an option of a shell. Other programs may tolerate it.
@@ -24,7 +25,8 @@ def check_shebang(program: str, name: str, host: str) -> None:
     """Raise JobFailure for a script whose #! line ends in CRLF, as the system's own error for that is misleading."""
     with contextlib.suppress(OSError), open(program, "rb") as file:
         if _CRLF_SHEBANG.fullmatch(file.readline(256)):
-            raise failure("launch-failed", host, f"{name} cannot start, as its #! line has Windows line endings")
+            what = f"{name} cannot start, as its #! line has Windows line endings"
+            raise failure("launch-failed", host, what, USE_UNIX_LINE_ENDINGS)
 
 
 def torch_version() -> str:
