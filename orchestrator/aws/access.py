@@ -24,9 +24,9 @@ def trusts_sagemaker(aws: Aws, role_arn: str) -> bool | None:
 
 
 def is_allowed(aws: Aws, role_arn: str, action: str, resource_arn: str) -> bool:
-    """By the role's own policies. A bucket's policy may still allow more. One try, since this only ever advises."""
-    answer = aws.client("iam").once(
-        "simulate_principal_policy", PolicySourceArn=role_arn, ActionNames=[action], ResourceArns=[resource_arn]
+    """Return whether the role's own policies allow the action. A bucket's policy may still allow more."""
+    answer = aws.client("iam").simulate_principal_policy(
+        PolicySourceArn=role_arn, ActionNames=[action], ResourceArns=[resource_arn]
     )
     return all(result["EvalDecision"] == "allowed" for result in answer["EvaluationResults"])
 

@@ -1,25 +1,23 @@
-"""boto3 clients with one retry layer. botocore's own retries are off, and every failure is an AwsError."""
+"""boto3 clients that use botocore's standard retries, limit the rate of log calls, and fail with an AwsError."""
 
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
 import tenacity
 
-from orchestrator.aws.errors import AwsError, explain
+from orchestrator.aws.errors import explain
 from orchestrator.contract.errors import UsageError
 
 PARALLEL_CALLS = 16
+MAX_ATTEMPTS = 6
 # The lowest account-wide quotas of any region.
-LOG_CALLS_PER_SECOND = {"filter_log_events": 5, "get_log_events": 10, "describe_log_streams": 25}
-
-_ATTEMPTS = {"throttled": 12, "unavailable": 6, "unreachable": 3}
-_NEXT_PAGE = {"NextToken": "NextToken", "nextToken": "nextToken", "NextContinuationToken": "ContinuationToken"}
+LOG_CALLS_PER_SECOND = {"FilterLogEvents": 5, "GetLogEvents": 10, "DescribeLogStreams": 25}
 
 
 class Aws:
@@ -35,7 +33,11 @@ class Aws:
         import boto3  # late, so that a dry run does not wait for it
 
         with explained("reading the AWS profile"):
-            return boto3.Session(region_name=self._region)
+            session = boto3.Session(region_name=self._region)
+        for operation, limiter in _LOG_LIMITERS.items():
+            session.events.register(f"before-send.cloudwatch-logs.{operation}", limiter.before_send)
+            session.events.register(f"response-received.cloudwatch-logs.{operation}", limiter.response_received)
+        return session
 
     @property
     def region(self) -> str:
@@ -44,14 +46,14 @@ class Aws:
         raise UsageError("no AWS region is set; set AWS_REGION, run `aws configure`, or put `region` in the job file")
 
     def client(self, service: str, region: str | None = None) -> "Client":
-        from botocore.config import Config
+        from botocore.config import Config  # slow to import
 
         key = (service, region or self.region)
         with self._lock, explained(f"connecting to {service}"):
             if key not in self._clients:
                 config = Config(
-                    retries={"mode": "standard", "total_max_attempts": 1},
-                    connect_timeout=10,
+                    retries={"mode": "standard", "total_max_attempts": MAX_ATTEMPTS},
+                    connect_timeout=5,  # for each attempt, so a network that drops packets costs 30 s a call
                     read_timeout=30,
                     max_pool_connections=2 * PARALLEL_CALLS,
                 )
@@ -60,7 +62,7 @@ class Aws:
 
 
 class Client:
-    """Has boto3's methods, such as `describe_training_job(...)`."""
+    """A boto3 client whose methods, such as `describe_training_job(...)`, raise AwsError."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -70,47 +72,35 @@ class Client:
         return partial(self._call, method)
 
     def items(self, method: str, key: str, **parameters: Any) -> Iterator[Any]:
-        """The entries under `key` of every page."""
+        """Yield the entries under `key` of every page."""
         for page in self.pages(method, **parameters):
             yield from page.get(key, [])
 
     def pages(self, method: str, **parameters: Any) -> Iterator[Any]:
-        """A short or empty page is not the end."""
-        while True:
-            yield (page := self._call(method, **parameters))
-            token = {sent: page[given] for given, sent in _NEXT_PAGE.items() if page.get(given)}
-            if not token or token.items() <= parameters.items():
-                return
-            parameters |= token
-
-    def once(self, method: str, **parameters: Any) -> Any:
-        """A single try, for a caller that is itself inside `retrying`."""
-        service = self.meta.service_model.signing_name
-        action = f"{service}:{self.meta.method_to_api_mapping[method]}"
-        with _LOG_PACES[method].turn() if method in _LOG_PACES else nullcontext(), explained(action):
-            return getattr(self._client, method)(**parameters)
+        with explained(self._iam_action(method)):
+            yield from self._client.get_paginator(method).paginate(**parameters)
 
     def _call(self, method: str, **parameters: Any) -> Any:
-        for attempt in retrying():
-            with attempt:
-                if attempt.retry_state.attempt_number > 1 and hasattr(parameters.get("Body"), "seek"):
-                    parameters["Body"].seek(0)
-                answer = self.once(method, **parameters)
-        return answer
+        with explained(self._iam_action(method)):
+            return getattr(self._client, method)(**parameters)
+
+    def _iam_action(self, method: str) -> str:
+        return f"{self.meta.service_model.signing_name}:{self.meta.method_to_api_mapping[method]}"
 
 
-def retrying() -> tenacity.Retrying:
-    """Backs off with full jitter while an AwsError is transient."""
+def retrying(should_retry: Callable[[BaseException], bool]) -> tenacity.Retrying:
+    """Retry, with backoff and full jitter, an error that botocore does not retry itself."""
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: isinstance(error, AwsError) and error.transient),
-        stop=_out_of_attempts,
-        wait=tenacity.wait_random_exponential(multiplier=0.25, max=8),
+        retry=tenacity.retry_if_exception(should_retry),
+        stop=tenacity.stop_after_attempt(MAX_ATTEMPTS),
+        wait=tenacity.wait_random_exponential(multiplier=0.25),
         reraise=True,
     )
 
 
 @contextmanager
 def explained(action: str) -> Iterator[None]:
+    """Turn botocore's exceptions into an AwsError that names `action`."""
     try:
         yield
     except Exception as error:
@@ -119,29 +109,26 @@ def explained(action: str) -> Iterator[None]:
         raise
 
 
-def _out_of_attempts(state: tenacity.RetryCallState) -> bool:
-    error = state.outcome.exception() if state.outcome else None
-    return not isinstance(error, AwsError) or state.attempt_number >= _ATTEMPTS[error.kind]
+class _RateLimiter:
+    """Spaces one operation's requests evenly. botocore calls its hooks for every attempt, so retries count too.
 
-
-class _Pace:
-    """Spaces calls evenly, and so that no second holds too many however long each takes to arrive."""
+    A request may reach AWS at any time before its response, so the limit per second is counted from the responses.
+    """
 
     def __init__(self, per_second: int) -> None:
         self._gap = 1 / per_second
-        self._started = float("-inf")
-        self._ended = deque([self._started] * per_second, maxlen=per_second)
+        self._sent = float("-inf")
+        self._received = deque([self._sent] * per_second, maxlen=per_second)
         self._lock = threading.Lock()
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
+    def before_send(self, **_: object) -> None:
         with self._lock:
-            time.sleep(max(0, max(self._started + self._gap, self._ended[0] + 1) - time.monotonic()))
-            self._started = time.monotonic()
-            try:
-                yield
-            finally:
-                self._ended.append(time.monotonic())
+            time.sleep(max(0, max(self._sent + self._gap, self._received[0] + 1) - time.monotonic()))
+            self._sent = time.monotonic()
+
+    def response_received(self, **_: object) -> None:
+        self._received.append(time.monotonic())
 
 
-_LOG_PACES = {method: _Pace(rate) for method, rate in LOG_CALLS_PER_SECOND.items()}
+# Shared by all clients of this process, as the quotas are the account's.
+_LOG_LIMITERS = {operation: _RateLimiter(rate) for operation, rate in LOG_CALLS_PER_SECOND.items()}

@@ -3,7 +3,7 @@ import os
 import pytest
 from botocore.compat import HAS_CRT
 
-from orchestrator.aws.clients import Aws
+from orchestrator.aws.clients import MAX_ATTEMPTS, Aws
 from orchestrator.aws.errors import AwsError
 from orchestrator.contract.errors import UsageError
 from tests.support.aws.server import DENIED, DROPPED, EXPIRED, THROTTLED, Refusal
@@ -21,18 +21,17 @@ def test_transient_faults_are_retried(account):
     assert len(account.server.calls) == 4
 
 
-def test_botocore_adds_no_retries_of_its_own(account, monkeypatch):
+def test_retries_end_after_our_number_of_attempts_whatever_the_profile_says(account, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "10")
     account.server.fail("ListTrainingJobs", *[THROTTLED] * 200)
     with pytest.raises(AwsError, match="kept throttling"):
         list_jobs()
-    assert len(account.server.calls) == 12
+    assert len(account.server.calls) == MAX_ATTEMPTS
 
 
 @pytest.mark.parametrize(
     ("fault", "cause", "fix"),
     [
-        (EXPIRED, "expired", "aws sso login"),
         (DENIED, "access denied for sagemaker:ListTrainingJobs", "administrator"),
         (Refusal("ResourceLimitExceeded", "The limit 'x usage'\nis 0 \x1b[2J"), "'x usage' is 0", "Service Quotas"),
         (Refusal("InsufficientCapacityError", "none left"), "no capacity", "another region"),
@@ -45,6 +44,13 @@ def test_a_lasting_fault_is_one_line_with_cause_and_fix(account, fault, cause, f
     message = str(raised.value)
     assert cause in message and fix in message and message.isprintable()
     assert len(account.server.calls) == 1
+
+
+def test_credentials_that_stay_expired_are_one_line_with_cause_and_fix(account):
+    account.server.fail("ListTrainingJobs", *[EXPIRED] * MAX_ATTEMPTS)  # botocore retries this error too
+    with pytest.raises(AwsError, match=r"expired.*aws sso login") as raised:
+        list_jobs()
+    assert str(raised.value).isprintable()
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_following_ends_at_once_when_every_node_has_signed_off(account, backend,
 
 def test_credentials_that_expire_while_following_leave_a_way_back(account, backend):
     account.add_job("job")
-    account.server.fail("FilterLogEvents", None, EXPIRED)
+    account.server.fail("FilterLogEvents", None, *[EXPIRED] * clients.MAX_ATTEMPTS)
     with pytest.raises(OrchestratorError, match=r"expired.*still billing.*orchestrator logs job -f"):
         list(backend.logs("job", follow=True))
 
@@ -96,7 +96,7 @@ def test_credentials_that_expire_while_following_leave_a_way_back(account, backe
 @pytest.fixture
 def unpaced(account, monkeypatch):
     account.logs.calls_per_second = 10**6
-    monkeypatch.setattr(clients, "_LOG_PACES", {})
+    monkeypatch.setattr(clients, "_LOG_LIMITERS", {})
     monkeypatch.setattr(logs, "POLL_SECONDS", 0)
 
 

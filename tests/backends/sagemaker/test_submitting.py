@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator import OrchestratorError, UsageError, attach, load_job, submit
 from orchestrator.aws import sdk
-from orchestrator.aws.clients import Aws
+from orchestrator.aws.clients import MAX_ATTEMPTS, Aws
 from orchestrator.aws.prices import hourly_price
 from orchestrator.backends import notes
 from orchestrator.backends.sagemaker import pools
@@ -67,6 +67,16 @@ def test_an_unknown_outcome_is_said_to_be_unknown(account, job):
     account.server.fail("DescribeTrainingJob", *[DROPPED] * 9)
     with pytest.raises(OrchestratorError, match=r"may have been created.*orchestrator status lost"):
         submit(job(), name="lost")
+
+
+def test_a_job_that_shows_late_after_a_lost_answer_is_still_known_as_ours(account, job):
+    not_found = Refusal("ValidationException", "Requested resource not found.")
+    account.server.fail("CreateTrainingJob", ANSWER_LOST, None, ANSWER_LOST)
+    account.server.fail("DescribeTrainingJob", not_found, DROPPED, not_found)
+    assert [submit(job()).name] == list(account.jobs)
+    account.server.fail("DescribeTrainingJob", *[not_found] * MAX_ATTEMPTS)
+    with pytest.raises(OrchestratorError, match=r"may have been created.*no such job shows yet"):
+        submit(job())
 
 
 def test_an_input_that_the_role_may_not_read_names_the_fix(account, job):
@@ -219,7 +229,7 @@ def test_a_check_without_permission_warns_but_expired_credentials_stop(account, 
     found = review(job(image=account.image))
     assert ["access denied" in warning for warning in found.warnings] == [True, True]
     assert found.dollars_per_hour is None
-    account.server.fail("ListServiceQuotas", EXPIRED)
+    account.server.fail("ListServiceQuotas", *[EXPIRED] * MAX_ATTEMPTS)
     with pytest.raises(OrchestratorError, match="expired"):
         review(job())
 

@@ -12,6 +12,7 @@ from functools import cache
 import boto3
 import pytest
 import tenacity
+from botocore.retries.standard import ExponentialBackoff
 
 from tests.support.aws.catalog import Catalog
 from tests.support.aws.cloudwatch import CloudWatch
@@ -45,6 +46,7 @@ def account(monkeypatch):
 @pytest.fixture
 def no_backoff(monkeypatch):
     """Retries in this process follow each other at once."""
+    monkeypatch.setattr(ExponentialBackoff, "delay_amount", lambda *_: 0)
     monkeypatch.setattr(tenacity.wait_random_exponential, "__call__", lambda *_: 0)
 
 
