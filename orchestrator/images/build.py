@@ -69,7 +69,7 @@ def build_image(recipe: Recipe, aws: Aws, progress: Progress) -> LocalImage:
     progress(f"building the image for {PLATFORM}", 0, None)
     with _arguments(recipe) as arguments:
         try:
-            follow(*_build_command(), f"--tag={name}", *arguments, on_line=lambda line: progress(f"  {line}", 0, None))
+            follow(*_build_command(), f"--tag={name}", *arguments, progress=progress)
         except DockerError as error:
             raise OrchestratorError(f"the image did not build; {_fix(recipe, error.output)}\n{error.output}") from error
     return image_for_sagemaker(name, "the image that was built")

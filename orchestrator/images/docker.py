@@ -1,18 +1,16 @@
 """The `docker` command. Going through it honours the user's context, credential helpers and proxies."""
 
 import json
-import os
-import re
 import shutil
 import subprocess
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.loglines import plain_text
+from orchestrator.contract.progress import Progress
 
 ANSWER_SECONDS = 30
 _LINES_KEPT = 15
@@ -89,25 +87,26 @@ def succeeds(*arguments: str) -> bool:
     return True
 
 
-def follow(*arguments: str, on_line: Callable[[str], None], as_terminal: bool = False) -> None:
-    """Runs a long command, and reports each line. Docker prints byte counts only to a terminal."""
-    reader, writer = os.openpty() if as_terminal and hasattr(os, "openpty") else os.pipe()
+def follow(*arguments: str, progress: Progress) -> None:
+    """Run a long command, and pass each line of its output to `progress`."""
     recent: deque[str] = deque(maxlen=_LINES_KEPT)
-    try:
+    with subprocess.Popen(
+        ["docker", *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        encoding="utf-8",
+        errors="replace",
+    ) as process:
         try:
-            process = subprocess.Popen(["docker", *arguments], stdin=subprocess.DEVNULL, stdout=writer, stderr=writer)
-        finally:
-            os.close(writer)
-        with process:
-            try:
-                for line in _lines(reader):
+            for raw_line in process.stdout or ():
+                if line := plain_text(raw_line.removesuffix("\n")).rstrip():
                     recent.append(line)
-                    on_line(line)
-            except BaseException:
-                process.terminate()
-                raise
-    finally:
-        os.close(reader)
+                    progress(f"  {line}", 0, None)
+        except BaseException:
+            process.terminate()
+            raise
     if process.returncode:
         raise DockerError(arguments[0], "\n".join(recent))
 
@@ -124,16 +123,3 @@ def local_image(reference: str) -> LocalImage | None:
 
 def last_line(output: str) -> str:
     return output.rpartition("\n")[2].rstrip(".")
-
-
-def _lines(descriptor: int) -> Iterator[str]:
-    rest = b""
-    with suppress(OSError):  # a terminal's end of file
-        while chunk := os.read(descriptor, 1 << 16):
-            *whole, rest = re.split(rb"[\r\n]", rest + chunk)
-            yield from filter(None, map(_decode, whole))
-    yield from filter(None, [_decode(rest)])
-
-
-def _decode(line: bytes) -> str:
-    return plain_text(line.decode(errors="replace")).rstrip()

@@ -10,8 +10,8 @@ from orchestrator.aws.stack import stack_outputs
 from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.contract.progress import Progress
 from orchestrator.images.build import AgentOnBase, build_image, image_for_sagemaker, recipe_for
-from orchestrator.images.docker import DockerError, LocalImage, docker, last_line, require_docker
-from orchestrator.images.registry import ATTEMPTS, log_in, transfer, trouble_of, with_retries
+from orchestrator.images.docker import DockerError, LocalImage, docker, follow, last_line, require_docker
+from orchestrator.images.registry import ATTEMPTS, log_in, trouble_of, with_retries
 from orchestrator.job.request.images import default_image
 from orchestrator.job.spec.model import Job
 
@@ -94,9 +94,9 @@ def _push(
             return True
         return ecr.configuration_digest(aws, target.name, stored.digest) == image.id
 
-    def attempt() -> str | None:
+    def attempt() -> None:
         log_in(aws, target.host)
-        return transfer("push", f"{target.uri}:{tag}", progress)
+        follow("push", "--", f"{target.uri}:{tag}", progress=progress)
 
     stored = ecr.find_image(aws, target.name, tag)
     if stored and is_this_image(stored):
@@ -107,14 +107,14 @@ def _push(
     docker("tag", image.id, f"{target.uri}:{tag}")
     progress(f"pushing {target.uri}:{tag}", 0, None)
     try:
-        digest = with_retries(attempt, progress)
+        with_retries(attempt, progress)
     except DockerError as error:
         # A retry clashes with the attempt before it, if only that one's answer was lost.
         stored = ecr.find_image(aws, target.name, tag) if trouble_of(error.output) == "immutable" else None
         if not (stored and is_this_image(stored)):
             raise _explain(error, target, tag) from error
-        digest = stored.digest
-    stored = ecr.find_image(aws, target.name, digest or tag) or (ecr.StoredImage(digest, None) if digest else None)
+    else:
+        stored = ecr.find_image(aws, target.name, tag)
     if not stored:
         raise OrchestratorError(f"ECR does not list {target.uri}:{tag} after the push; push it again")
     return _pushed(target, tag, stored, changed=True)

@@ -24,10 +24,6 @@ _TROUBLES: dict[Trouble, str] = {
     "transient": r"token has expired|toomanyrequests|\b(429|50[0234]) [a-z]|timeout|timed out|deadline exceeded|\beof\b"
     r"|connection (reset|refused)|broken pipe|closed network connection|temporary failure|service unavailable",
 }
-_LAYER = re.compile(r"([0-9a-f]{12}): (.*)")
-_BYTES = re.compile(r"(?:Pushing|Downloading) .*?([0-9.]+) ?([kMG]?)B/([0-9.]+) ?([kMG]?)B")
-_UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9}
-_LAYER_ENDS = ("Pushed", "Layer already exists", "Mounted from", "Download complete", "Already exists")
 
 
 def trouble_of(output: str) -> Trouble:
@@ -56,7 +52,7 @@ def pull(reference: str, aws: Aws, progress: Progress) -> None:
     log_in_to_read(reference, aws, progress)
     progress(f"pulling {reference}", 0, None)
     try:
-        with_retries(lambda: transfer("pull", reference, progress), progress)
+        with_retries(lambda: follow("pull", "--", reference, progress=progress), progress)
     except DockerError as error:
         raise OrchestratorError(
             f"the image {reference} is not on this machine and could not be pulled ({last_line(error.output)}); "
@@ -64,19 +60,12 @@ def pull(reference: str, aws: Aws, progress: Progress) -> None:
         ) from error
 
 
-def transfer(direction: Literal["push", "pull"], reference: str, progress: Progress) -> str | None:
-    """Returns the digest that Docker reports."""
-    layers = LayerProgress(progress)
-    follow(direction, "--", reference, on_line=layers.read, as_terminal=True)
-    return layers.digest
-
-
-def with_retries(action: Callable[[], str | None], progress: Progress) -> str | None:
+def with_retries(action: Callable[[], None], progress: Progress) -> None:
     def announce(state: tenacity.RetryCallState) -> None:
         error = state.outcome and state.outcome.exception()
         progress(f"trying again after: {last_line(str(error))}", 0, None)
 
-    return tenacity.Retrying(
+    tenacity.Retrying(
         retry=tenacity.retry_if_exception(
             lambda error: isinstance(error, DockerError) and trouble_of(error.output) == "transient"
         ),
@@ -85,31 +74,3 @@ def with_retries(action: Callable[[], str | None], progress: Progress) -> str | 
         before_sleep=announce,
         reraise=True,
     )(action)
-
-
-class LayerProgress:
-    """Turns the lines of `docker push` or `docker pull` into one bar per layer."""
-
-    def __init__(self, progress: Progress) -> None:
-        self.digest: str | None = None
-        self._progress = progress
-        self._sizes: dict[str, int] = {}
-        self._ended: set[str] = set()
-
-    def read(self, line: str) -> None:
-        if digest := re.search(r"digest: (sha256:[0-9a-f]{64})", line, re.I):
-            self.digest = digest[1]
-        layer = _LAYER.fullmatch(line)
-        if not layer or layer[1] in self._ended:
-            return
-        label, status = f"layer {layer[1]}", layer[2]
-        if counts := _BYTES.match(status):
-            done, size = (round(float(counts[at]) * _UNITS[counts[at + 1]]) for at in (1, 3))
-            self._sizes[label] = size
-            self._progress(label, min(done, size - 1), size)  # rounded counts reach the size before the layer ends
-        elif status.startswith(_LAYER_ENDS):
-            self._ended.add(layer[1])
-            if label in self._sizes:
-                self._progress(label, self._sizes[label], self._sizes[label])
-            else:
-                self._progress(f"{label}: {status.lower()}", 0, None)

@@ -10,7 +10,7 @@ from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.progress import no_progress
 from orchestrator.images.build import AgentOnBase, build_image
 from orchestrator.images.docker import DockerError, docker_problem
-from orchestrator.images.registry import LayerProgress, log_in, pull, trouble_of
+from orchestrator.images.registry import log_in, pull, trouble_of
 from orchestrator.job.request.images import default_image
 from tests.support.docker import need_docker
 
@@ -103,24 +103,9 @@ def test_what_is_worth_a_retry(output, trouble):
     assert trouble_of(output) == trouble
 
 
-def test_a_layers_bar_is_full_only_once_it_is_pushed():
+def test_each_line_of_a_pull_is_reported_as_plain_text(play_docker):
+    play_docker(r"printf 'a: Waiting\r\033[1ma: Pull complete\033[0m\n\n'; printf 'odd \377' >&2")
     reports = []
-    layers = LayerProgress(lambda *report: reports.append(report))
-    for line in [
-        "aaaaaaaaaaaa: Preparing",
-        "aaaaaaaaaaaa: Pushing [=>      ]  512B/1.5GB",
-        "bbbbbbbbbbbb: Layer already exists",
-        "bbbbbbbbbbbb: Layer already exists",
-        "aaaaaaaaaaaa: Pushing  1.5GB/1.5GB",
-        "aaaaaaaaaaaa: Pushed",
-        f"v1: digest: sha256:{'c' * 64} size: 528",
-    ]:
-        layers.read(line)
-    size = 1_500_000_000
-    assert reports == [
-        ("layer aaaaaaaaaaaa", 512, size),
-        ("layer bbbbbbbbbbbb: layer already exists", 0, None),
-        ("layer aaaaaaaaaaaa", size - 1, size),
-        ("layer aaaaaaaaaaaa", size, size),
-    ]
-    assert layers.digest == f"sha256:{'c' * 64}"
+    pull("parts:7", RegionalTokens(), lambda *report: reports.append(report))
+    lines = ["pulling parts:7", "  a: Waiting", "  a: Pull complete", "  odd \ufffd"]
+    assert reports == [(line, 0, None) for line in lines]

@@ -57,7 +57,7 @@ def test_the_verb_prints_only_the_uri_and_shows_the_password_nowhere(ecr, job_fi
     assert done.returncode == 0, done.stderr
     (digest,) = ecr.repositories["orchestrator/parts"].tags.values()
     assert done.stdout == f"{ecr.host}/orchestrator/parts@{digest}\n"
-    assert re.search(r"^layer [0-9a-f]{12}", done.stderr, re.M)
+    assert re.search(r"^  [0-9a-f]{12}: Pushed", done.stderr, re.M)
     assert "warning" not in done.stderr
     calls = spy.with_suffix(".calls").read_text()
     assert f"login --username AWS --password-stdin {ecr.host}" in calls

@@ -95,13 +95,13 @@ def test_the_whole_life_of_a_job_is_granted(account, world, tmp_path, monkeypatc
 def test_an_image_is_pushed_to_a_repository_that_may_be_written(account, world, monkeypatch, tmp_path):
     """Docker is played by the calls that ECR counts a push as."""
 
-    def docker_push(direction, reference, progress):
+    def docker_push(command, separator, reference, progress):
         repository, tag = reference.partition("/")[2].split(":")
         for action in ("BatchCheckLayerAvailability", "InitiateLayerUpload", "UploadLayerPart", "CompleteLayerUpload"):
             account.submitter.require(f"ecr:{action}", f"arn:aws:ecr:us-east-1:{ACCOUNT}:repository/{repository}")
         put_image(Aws(), repository, tag)
 
-    monkeypatch.setattr(push, "transfer", docker_push)
+    monkeypatch.setattr(push, "follow", docker_push)
     monkeypatch.setattr(push, "image_for_sagemaker", lambda *_: SimpleNamespace(id=account.bucket[-8:], digests=[]))
     for name in ("push.require_docker", "push.docker", "registry.docker"):
         monkeypatch.setattr(f"orchestrator.images.{name}", lambda *_, **__: None)
