@@ -25,10 +25,10 @@ def trusts_sagemaker(aws: Aws, role_arn: str) -> bool | None:
 
 def is_allowed(aws: Aws, role_arn: str, action: str, resource_arn: str) -> bool:
     """Return whether the role's own policies allow the action. A bucket's policy may still allow more."""
-    answer = aws.client("iam").simulate_principal_policy(
+    response = aws.client("iam").simulate_principal_policy(
         PolicySourceArn=role_arn, ActionNames=[action], ResourceArns=[resource_arn]
     )
-    return all(result["EvalDecision"] == "allowed" for result in answer["EvaluationResults"])
+    return all(result["EvalDecision"] == "allowed" for result in response["EvaluationResults"])
 
 
 def closed_directions(aws: Aws, group_ids: Sequence[str]) -> list[str]:

@@ -90,8 +90,8 @@ def ensure_repository(aws: Aws, name: str) -> Repository:
 def credentials(aws: Aws, host: str) -> tuple[str, str]:
     """A user and password. One token serves every registry of its region that the caller may use."""
     parts = REGISTRY.fullmatch(host)
-    answer = aws.client("ecr", parts["region"] if parts else None).get_authorization_token()
-    user, _, password = base64.b64decode(answer["authorizationData"][0]["authorizationToken"]).decode().partition(":")
+    response = aws.client("ecr", parts["region"] if parts else None).get_authorization_token()
+    user, _, password = base64.b64decode(response["authorizationData"][0]["authorizationToken"]).decode().partition(":")
     return user, password
 
 

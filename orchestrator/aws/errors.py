@@ -9,7 +9,7 @@ from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.loglines import plain_text
 from orchestrator.contract.verdict import shorten
 
-Kind = Literal["credentials", "denied", "throttled", "unavailable", "unreachable", "quota", "capacity", "other"]
+AwsErrorKind = Literal["credentials", "denied", "throttled", "unavailable", "unreachable", "quota", "capacity", "other"]
 
 QUOTA_FIX = (
     "ask for more in the console under Service Quotas > Amazon SageMaker "
@@ -17,7 +17,7 @@ QUOTA_FIX = (
 )
 CAPACITY_FIX = "try again later, list more types under `instance`, or use another region"
 
-_KINDS: dict[Kind, str] = {
+_KINDS: dict[AwsErrorKind, str] = {
     "credentials": "ExpiredToken.*|TokenRefreshRequired|RequestExpired|InvalidToken|InvalidClientTokenId"
     "|UnrecognizedClient.*|InvalidAccessKeyId|InvalidSignature.*|SignatureDoesNotMatch|AuthFailure",
     "denied": "AccessDenied.*|Unauthorized.*|AllAccessDisabled|Forbidden|403",
@@ -26,7 +26,7 @@ _KINDS: dict[Kind, str] = {
     "capacity": "(Insufficient(Instance)?)?Capacity.*",
     "unavailable": "RequestTimeout.*|PriorRequestNotComplete",
 }
-_FIXES: dict[Kind, str] = {
+_FIXES: dict[AwsErrorKind, str] = {
     "credentials": "sign in again (`aws login`, `aws sso login` or `aws configure`), "
     "and check AWS_PROFILE and this machine's clock",
     "denied": "ask your administrator to allow that action, or choose another profile with AWS_PROFILE",
@@ -48,7 +48,7 @@ _SIGN_IN_ERRORS = (
 class AwsError(OrchestratorError):
     """`code` and `detail` are AWS's own, and are empty when no answer came."""
 
-    def __init__(self, message: str, kind: Kind, code: str = "", detail: str = "") -> None:
+    def __init__(self, message: str, kind: AwsErrorKind, code: str = "", detail: str = "") -> None:
         super().__init__(message)
         self.kind = kind
         self.code = code
@@ -66,7 +66,7 @@ def explain(error: Exception, action: str) -> AwsError | None:
     from botocore.parsers import ResponseParserError  # slow to import
 
     if isinstance(error, exceptions.ClientError):
-        return _explain_answer(error, action)
+        return _explain_response(error, action)
     if isinstance(error, exceptions.NoCredentialsError):
         fix = "run `aws configure` or `aws sso login`, or set AWS_PROFILE"
         return AwsError(f"no AWS credentials were found; {fix}", "credentials")
@@ -97,11 +97,11 @@ def is_broken_connection(error: BaseException) -> bool:
     )
 
 
-def _explain_answer(error: exceptions.ClientError, action: str) -> AwsError:
-    answer = error.response.get("Error", {})
-    code, detail = str(answer.get("Code") or ""), _one_line(answer.get("Message") or "")
+def _explain_response(error: exceptions.ClientError, action: str) -> AwsError:
+    response = error.response.get("Error", {})
+    code, detail = str(response.get("Code") or ""), _one_line(response.get("Message") or "")
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    kind: Kind = "unavailable" if status >= 500 else "other"
+    kind: AwsErrorKind = "unavailable" if status >= 500 else "other"
     kind = next((known for known, codes in _KINDS.items() if re.fullmatch(codes, code)), kind)
     if kind == "other":
         return AwsError(f"AWS refused {action} ({code}): {detail}", kind, code, detail)
@@ -115,7 +115,7 @@ def _explain_answer(error: exceptions.ClientError, action: str) -> AwsError:
     return AwsError(f"{cause} ({detail or code}); {_FIXES[kind]}", kind, code, detail)
 
 
-def _error(cause: str, detail: object, kind: Kind) -> AwsError:
+def _error(cause: str, detail: object, kind: AwsErrorKind) -> AwsError:
     return AwsError(f"{cause} ({_one_line(detail)}); {_FIXES[kind]}", kind)
 
 

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
-from orchestrator.aws.logs import MOST_STREAMS_PER_CALL, JobLog, LogEvent, Page
+from orchestrator.aws.logs import MAX_STREAMS_PER_CALL, JobLog, LogEvent, Page
 
 # In milliseconds. The window reaches further back while that is cheap.
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 2_000, 30_000
@@ -31,7 +31,7 @@ class LogTailer:
     def __init__(self, log: JobLog, clock: Callable[[], float] = time.monotonic) -> None:
         self._log = log
         self._clock = clock
-        self._memory = _Memory()
+        self._seen = _SeenEvents()
         self._window_start = 0
         self._window_length = 10_000
         self._lag: int | None = None  # the shortest time from an event to its being read
@@ -43,64 +43,64 @@ class LogTailer:
         is_first = not self._window_start
         yield from self._read_window()
         if is_first:
-            self._rest_from_audits()
+            self._schedule_audit()
         elif self._clock() >= self._next_audit:
-            yield from self._audit_a_little()
+            yield from self._continue_audit()
 
     def finish(self) -> Iterator[LogEvent]:
         """All the rest, once nothing more is to come."""
-        for page in self._log.pages(self._memory.start):
-            yield from self._pass_on(page.events)
+        for page in self._log.pages(self._seen.start):
+            yield from self._emit(page.events)
 
     def _read_window(self) -> Iterator[LogEvent]:
         search = _Search(self._log.pages(self._window_start))
         for page in search.pages():
-            fresh = [event for event in page.events if self._memory.is_new(event)]
+            fresh = [event for event in page.events if self._seen.is_new(event)]
             if fresh:
                 lag = max(0, page.time - fresh[-1].time)
                 self._lag = lag if self._lag is None else min(self._lag, lag)
-            yield from self._pass_on(fresh)
+            yield from self._emit(fresh)
         if search.page_count <= _CHEAP_PAGES and search.event_count <= _CHEAP_EVENTS:
             self._window_length = min(_LONGEST_WINDOW, self._window_length + 1000)
         else:
             self._window_length = max(_SHORTEST_WINDOW, self._window_length // 2)
         if self._lag is not None:
-            start = min(search.began - self._lag - self._window_length, search.oldest_put_off)
+            start = min(search.began - self._lag - self._window_length, search.oldest_deferred)
             self._window_start = max(self._window_start, start)
-        self._memory.forget_old(self._window_start)
+        self._seen.forget_old(self._window_start)
 
-    def _audit_a_little(self) -> Iterator[LogEvent]:
-        audit = self._audit or _Search(self._log.pages(self._memory.start, self._window_start)).pages()
+    def _continue_audit(self) -> Iterator[LogEvent]:
+        audit = self._audit or _Search(self._log.pages(self._seen.start, self._window_start)).pages()
         self._audit = None  # a read that fails begins again
         pages = list(islice(audit, _AUDIT_PAGES_PER_POLL))
         for page in pages:
-            yield from self._memory.take_new(page.events)
+            yield from self._seen.take_new(page.events)
         if len(pages) < _AUDIT_PAGES_PER_POLL:
-            self._rest_from_audits()
+            self._schedule_audit()
         else:
             self._audit = audit
 
-    def _rest_from_audits(self) -> None:
-        self._next_audit = self._clock() + 2 + self._memory.size / _AUDITED_EVENTS_PER_SECOND
+    def _schedule_audit(self) -> None:
+        self._next_audit = self._clock() + 2 + self._seen.size / _AUDITED_EVENTS_PER_SECOND
 
-    def _pass_on(self, events: list[LogEvent]) -> Iterator[LogEvent]:
+    def _emit(self, events: list[LogEvent]) -> Iterator[LogEvent]:
         yield from self._backfill(event for event in events if event.time >= self._window_start)
-        yield from self._memory.take_new(events)
+        yield from self._seen.take_new(events)
 
     def _backfill(self, events: Iterable[LogEvent]) -> Iterator[LogEvent]:
         # Nodes that were silent about equally long share a call, so that little is read twice.
         silent: dict[int, dict[str, int]] = defaultdict(dict)
         for node, stream in {(event.node, event.stream) for event in events}:
-            last = self._memory.last_time.get(node, 0)
+            last = self._seen.last_time.get(node, 0)
             if last < self._window_start:
-                streams = {stream, *self._memory.streams[node]}
+                streams = {stream, *self._seen.streams[node]}
                 silent[(self._window_start - last).bit_length() // 2] |= dict.fromkeys(streams, last)
         for group in silent.values():
             names = sorted(group)
-            for first in range(0, len(names), MOST_STREAMS_PER_CALL):
-                some = names[first : first + MOST_STREAMS_PER_CALL]
+            for first in range(0, len(names), MAX_STREAMS_PER_CALL):
+                some = names[first : first + MAX_STREAMS_PER_CALL]
                 for page in self._log.pages(min(group[name] for name in some), self._window_start - 1, some):
-                    yield from self._memory.take_new(page.events)
+                    yield from self._seen.take_new(page.events)
 
 
 class _Search:
@@ -113,7 +113,7 @@ class _Search:
         self._pages = pages
         self.page_count = self.event_count = 0
         self.began = 0
-        self.oldest_put_off = 1 << 62
+        self.oldest_deferred = 1 << 62
 
     def pages(self) -> Iterator[Page]:
         cutoff = 0
@@ -123,12 +123,12 @@ class _Search:
             if self.page_count == 1:
                 self.began = page.time
                 cutoff = max([page.time, *(event.arrived for event in page.events)])
-            put_off = (event.time for event in page.events if event.arrived > cutoff)
-            self.oldest_put_off = min([self.oldest_put_off, *put_off])
+            deferred = (event.time for event in page.events if event.arrived > cutoff)
+            self.oldest_deferred = min([self.oldest_deferred, *deferred])
             yield Page([event for event in page.events if event.arrived <= cutoff], page.time)
 
 
-class _Memory:
+class _SeenEvents:
     """The events that were passed on since `start`, as hashes by second, and how far each node has come."""
 
     def __init__(self) -> None:

@@ -12,8 +12,8 @@ from orchestrator.aws.clients import Aws
 from orchestrator.aws.errors import AwsError
 
 LOG_GROUP = "/aws/sagemaker/TrainingJobs"
-MOST_STREAMS_PER_CALL = 100
-MOST_EVENTS_PER_CALL = 10_000
+MAX_STREAMS_PER_CALL = 100
+MAX_EVENTS_PER_CALL = 10_000
 
 
 class LogEvent(NamedTuple):
@@ -62,9 +62,9 @@ class JobLog:
 
     def newest_first(self, expected: int) -> Iterator[LogEvent]:
         """`expected` is how many events the caller is likely to take. Where AWS refuses that order, oldest first."""
-        query = {"startFromHead": False, "startTime": self._start, "limit": min(expected, MOST_EVENTS_PER_CALL)}
+        query = {"startFromHead": False, "startTime": self._start, "limit": min(expected, MAX_EVENTS_PER_CALL)}
         for page in self._search(query):
-            query["limit"] = MOST_EVENTS_PER_CALL
+            query["limit"] = MAX_EVENTS_PER_CALL
             yield from page.events
 
     def pages(self, start: int = 0, end: int | None = None, streams: Sequence[str] = ()) -> Iterator[Page]:
@@ -83,13 +83,13 @@ class JobLog:
             query["logStreamNamePrefix"] = stream_prefix(self._job, self._node)
         if self._pattern:
             query["filterPattern"] = self._pattern
-        while answer := self._ask(query):
-            yield Page(self._own_events(answer), server_time(answer))
-            if answer.get("nextToken") in (None, "", query.get("nextToken")):
+        while response := self._request_page(query):
+            yield Page(self._own_events(response), server_time(response))
+            if response.get("nextToken") in (None, "", query.get("nextToken")):
                 return
-            query["nextToken"] = answer["nextToken"]
+            query["nextToken"] = response["nextToken"]
 
-    def _ask(self, query: dict[str, Any]) -> Any:
+    def _request_page(self, query: dict[str, Any]) -> Any:
         try:
             return self._client.filter_log_events(**query)
         except AwsError as error:
@@ -98,12 +98,12 @@ class JobLog:
             only_for_speed = [name for name in ("filterPattern", "startFromHead") if name in query]
             if error.code == "InvalidParameterException" and only_for_speed and "nextToken" not in query:
                 del query[only_for_speed[0]]
-                return self._ask(query)
+                return self._request_page(query)
             raise
 
-    def _own_events(self, answer: dict[str, Any]) -> list[LogEvent]:
+    def _own_events(self, response: dict[str, Any]) -> list[LogEvent]:
         events = []
-        for event in answer.get("events", ()):
+        for event in response.get("events", ()):
             stream = event["logStreamName"]
             if (node := node_of(self._job, stream)) and self._node in (None, node):
                 arrived = event.get("ingestionTime", 0)
@@ -130,8 +130,8 @@ def node_of(job: str, stream: str) -> str | None:
     return re.sub(r"[^A-Za-z0-9_-]", "_", re.sub(r"-[0-9]{9,}$", "", stream))[:100] or "_"
 
 
-def server_time(answer: dict[str, Any]) -> int:
+def server_time(response: dict[str, Any]) -> int:
     try:
-        return int(parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp() * 1000)
+        return int(parsedate_to_datetime(response["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp() * 1000)
     except (KeyError, ValueError):
         return int(time.time() * 1000)

@@ -12,7 +12,7 @@ OnBytes = Callable[[int, int], None]  # the bytes done, and the bytes in all
 
 
 @dataclass(frozen=True)
-class Stored:
+class S3Object:
     name: str  # below the prefix that was listed
     size: int
     etag: str
@@ -29,11 +29,11 @@ def as_folder(uri: str) -> str:
     return uri.rstrip("/") + "/"
 
 
-def list_objects(aws: Aws, uri: str, page_size: int = 1000) -> Iterator[Stored]:
+def list_objects(aws: Aws, uri: str, page_size: int = 1000) -> Iterator[S3Object]:
     bucket, prefix = split_uri(uri)
     for entry in aws.client("s3").items("list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix, MaxKeys=page_size):
         name, etag = entry["Key"][len(prefix) :], entry.get("ETag", "").strip('"')
-        yield Stored(name, entry["Size"], etag, entry["LastModified"].timestamp())
+        yield S3Object(name, entry["Size"], etag, entry["LastModified"].timestamp())
 
 
 def siblings_of(aws: Aws, uri: str) -> list[str]:
@@ -41,9 +41,9 @@ def siblings_of(aws: Aws, uri: str) -> list[str]:
     bucket, prefix = split_uri(uri)
     if not prefix or prefix.endswith("/"):
         return []
-    answer = aws.client("s3").list_objects_v2(Bucket=bucket, Prefix=prefix, Delimiter="/")
-    names = {entry["Prefix"] for entry in answer.get("CommonPrefixes", ())}
-    names |= {entry["Key"] for entry in answer.get("Contents", ())}
+    response = aws.client("s3").list_objects_v2(Bucket=bucket, Prefix=prefix, Delimiter="/")
+    names = {entry["Prefix"] for entry in response.get("CommonPrefixes", ())}
+    names |= {entry["Key"] for entry in response.get("Contents", ())}
     return sorted(names - {f"{prefix}/"}) if f"{prefix}/" in names else []
 
 
@@ -96,8 +96,8 @@ class _ResumingReader(io.RawIOBase):
         self._s3 = aws.client("s3")
         self._where = dict(zip(("Bucket", "Key"), split_uri(uri), strict=True))
         self._on_read = on_read
-        answer = self._s3.get_object(**self._where)
-        self._body, self._size, self._etag = answer["Body"], answer["ContentLength"], answer["ETag"]
+        response = self._s3.get_object(**self._where)
+        self._body, self._size, self._etag = response["Body"], response["ContentLength"], response["ETag"]
         self._done = 0
 
     def readable(self) -> bool:

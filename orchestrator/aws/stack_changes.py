@@ -44,7 +44,7 @@ def template() -> str:
 @contextmanager
 def propose(aws: Aws, parameters: Mapping[str, str]) -> Iterator[Proposal]:
     """Parameters that are not given keep their values. A proposal that is not applied leaves nothing behind."""
-    stack = _settled_stack(aws, STACK_NAME)
+    stack = _stable_stack(aws, STACK_NAME)
     previous = {entry["ParameterKey"]: entry.get("ParameterValue", "") for entry in (stack or {}).get("Parameters", ())}
     if stack and "CreateVpc" not in previous:
         raise OrchestratorError(
@@ -52,7 +52,9 @@ def propose(aws: Aws, parameters: Mapping[str, str]) -> Iterator[Proposal]:
             "use another region, or put role and bucket in your job files"
         )
     outline = yaml.load(template(), yaml.BaseLoader)  # this loader passes over CloudFormation's tags
-    values = {key: {**previous, **parameters}.get(key, each["Default"]) for key, each in outline["Parameters"].items()}
+    values = {
+        key: {**previous, **parameters}.get(key, entry["Default"]) for key, entry in outline["Parameters"].items()
+    }
     token = f"setup-{uuid.uuid4().hex}"
     definition = {
         "StackName": STACK_NAME,
@@ -72,8 +74,8 @@ def propose(aws: Aws, parameters: Mapping[str, str]) -> Iterator[Proposal]:
         _await_success(aws, created["StackId"], token)
 
     with_vpc = values["CreateVpc"] == "true"
-    resources = {name: each for name, each in outline["Resources"].items() if with_vpc or "Condition" not in each}
-    yield Proposal([ResourceChange("Add", name, each["Type"]) for name, each in resources.items()], create)
+    resources = {name: entry for name, entry in outline["Resources"].items() if with_vpc or "Condition" not in entry}
+    yield Proposal([ResourceChange("Add", name, entry["Type"]) for name, entry in resources.items()], create)
 
 
 def _update(aws: Aws, stack_id: str, definition: Mapping[str, Any], token: str) -> Iterator[Proposal]:
@@ -113,7 +115,7 @@ def _update(aws: Aws, stack_id: str, definition: Mapping[str, Any], token: str) 
 
 
 def _await_success(aws: Aws, stack_id: str, token: str) -> None:
-    stack = _settled_stack(aws, stack_id)
+    stack = _stable_stack(aws, stack_id)
     if stack and stack["StackStatus"] in ("CREATE_COMPLETE", "UPDATE_COMPLETE"):
         return
     failures = [
@@ -125,7 +127,7 @@ def _await_success(aws: Aws, stack_id: str, token: str) -> None:
     raise OrchestratorError(f"the stack's changes failed and were undone ({cause}); mend that and run setup again")
 
 
-def _settled_stack(aws: Aws, name_or_id: str) -> dict[str, Any] | None:
+def _stable_stack(aws: Aws, name_or_id: str) -> dict[str, Any] | None:
     for _ in _polls():
         stack = describe_stack(aws, name_or_id)
         status = stack["StackStatus"] if stack else "DELETE_COMPLETE"

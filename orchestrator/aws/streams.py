@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.aws.clients import Aws
 from orchestrator.aws.errors import AwsError
-from orchestrator.aws.logs import LOG_GROUP, MOST_EVENTS_PER_CALL, LogEvent, node_of, server_time, stream_prefix
+from orchestrator.aws.logs import LOG_GROUP, MAX_EVENTS_PER_CALL, LogEvent, node_of, server_time, stream_prefix
 
 _EVENTS_IN_MEMORY = 100_000  # a page of every stream is held while they are merged
 _BY_TIME = attrgetter("time")
@@ -85,15 +85,15 @@ class JobStreams:
     def _pages(self, stream: str, query: dict[str, Any], token: str) -> Iterator[list[dict[str, Any]]]:
         """An empty page is not the end; getting the same token back is."""
         while True:
-            answer = self._client.get_log_events(logGroupName=LOG_GROUP, logStreamName=stream, **query)
-            yield answer["events"]
-            if answer.get(token) == query.get("nextToken"):
+            response = self._client.get_log_events(logGroupName=LOG_GROUP, logStreamName=stream, **query)
+            yield response["events"]
+            if response.get(token) == query.get("nextToken"):
                 return
-            query["nextToken"] = answer[token]
+            query["nextToken"] = response[token]
 
 
 def _page_size(streams: dict[str, str]) -> int:
-    return max(100, min(MOST_EVENTS_PER_CALL, _EVENTS_IN_MEMORY // max(1, len(streams))))
+    return max(100, min(MAX_EVENTS_PER_CALL, _EVENTS_IN_MEMORY // max(1, len(streams))))
 
 
 def _event(node: str, stream: str, event: dict[str, Any], position: int) -> LogEvent:

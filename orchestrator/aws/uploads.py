@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator.aws.clients import PARALLEL_CALLS, Aws
 from orchestrator.aws.errors import AwsError
-from orchestrator.aws.s3 import OnBytes, Stored, list_objects, open_object, split_uri
+from orchestrator.aws.s3 import OnBytes, S3Object, list_objects, open_object, split_uri
 from orchestrator.contract.errors import OrchestratorError
 
 _PART_BYTES = 16 << 20
@@ -54,7 +54,7 @@ def transfer(aws: Aws, transfers: list[Transfer], on_bytes: OnBytes) -> None:
     """Stops at the first failure."""
     from s3transfer.manager import TransferConfig, TransferManager
 
-    counter = _Counter(sum(one.size for one in transfers), on_bytes)
+    counter = _ProgressTotal(sum(one.size for one in transfers), on_bytes)
     config = TransferConfig(
         multipart_threshold=_PART_BYTES, multipart_chunksize=_PART_BYTES, max_request_concurrency=PARALLEL_CALLS
     )
@@ -77,7 +77,7 @@ def _begin(manager: Any, one: Transfer, subscribers: Iterable[object]) -> Any:
     return manager.upload(body, bucket, key, subscribers=subscribers)
 
 
-def _listing(aws: Aws, uri: str) -> dict[str, Stored]:
+def _listing(aws: Aws, uri: str) -> dict[str, S3Object]:
     """Empty for a caller who may write but not list."""
     try:
         return {stored.name: stored for stored in list_objects(aws, uri)}
@@ -95,17 +95,17 @@ def _latest_folder(aws: Aws, parent: str) -> str | None:
     return None
 
 
-def _is_same(path: Path, size: int, stored: Stored) -> bool:
+def _is_same(path: Path, size: int, stored: S3Object) -> bool:
     """Compares S3's ETag, an MD5 of the parts' MD5s. Under KMS it is not one, and the file is simply sent."""
     if size != stored.size:
         return False
     with path.open("rb") as file:
         parts = [hashlib.md5(part, usedforsecurity=False) for part in iter(lambda: file.read(_PART_BYTES), b"")]
-    whole = hashlib.md5(b"".join(part.digest() for part in parts), usedforsecurity=False)
-    return stored.etag == (parts[0].hexdigest() if 0 < size < _PART_BYTES else f"{whole.hexdigest()}-{len(parts)}")
+    combined = hashlib.md5(b"".join(part.digest() for part in parts), usedforsecurity=False)
+    return stored.etag == (parts[0].hexdigest() if 0 < size < _PART_BYTES else f"{combined.hexdigest()}-{len(parts)}")
 
 
-class _Counter:
+class _ProgressTotal:
     """Adds up the progress that s3transfer reports from its threads."""
 
     def __init__(self, total: int, on_bytes: OnBytes) -> None:

@@ -38,7 +38,7 @@ class Unpacked:
 
     def add_file(self, name: str, stream: IO[bytes], executable: bool = False) -> None:
         with self._skipping(name):
-            path = self._vacant(name)
+            path = self._free_path(name)
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if executable else 0o666)
             with open(descriptor, "wb") as file:
                 shutil.copyfileobj(stream, file, 1 << 20)
@@ -52,7 +52,7 @@ class Unpacked:
         made = {}
         for name, target in self._links.items():
             with self._skipping(name):
-                path = self._vacant(name)
+                path = self._free_path(name)
                 path.symlink_to(target)
                 made[name] = path
         for name in [name for name, path in made.items() if not self._stays_inside(path)]:
@@ -78,7 +78,7 @@ class Unpacked:
             raise ValueError("the name leads upwards or through a link")
         return path
 
-    def _vacant(self, name: str) -> Path:
+    def _free_path(self, name: str) -> Path:
         path = self._path(name)
         if path.is_dir() and not path.is_symlink():
             raise ValueError("a folder has this name")

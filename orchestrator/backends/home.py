@@ -18,10 +18,10 @@ def home() -> Path:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_whole(path, (json.dumps(value, indent=1) + "\n").encode())
+    write_atomically(path, (json.dumps(value, indent=1) + "\n").encode())
 
 
-def write_whole(path: Path, contents: bytes) -> None:
+def write_atomically(path: Path, contents: bytes) -> None:
     """A reader sees the old contents or the new, never half."""
     partial = path.with_name(f".{uuid.uuid4().hex}")
     try:

@@ -12,7 +12,7 @@ from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.loglines import plain_text
 from orchestrator.contract.progress import Progress
 
-ANSWER_SECONDS = 30
+COMMAND_TIMEOUT = 30
 _LINES_KEPT = 15
 
 
@@ -37,7 +37,7 @@ def docker_problem(compose: bool = False) -> str | None:
     if not shutil.which("docker"):
         return "Docker is not installed (there is no `docker` on PATH); get it from https://docs.docker.com/get-docker/"
     try:
-        docker("version", timeout=ANSWER_SECONDS)
+        docker("version", timeout=COMMAND_TIMEOUT)
     except DockerError as error:
         if "permission denied" in error.output.lower():
             return (
@@ -81,7 +81,7 @@ def docker(
 
 def succeeds(*arguments: str) -> bool:
     try:
-        docker(*arguments, timeout=ANSWER_SECONDS)
+        docker(*arguments, timeout=COMMAND_TIMEOUT)
     except DockerError:
         return False
     return True

@@ -11,7 +11,7 @@ from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.contract.progress import Progress
 from orchestrator.images.build import AgentOnBase, build_image, image_for_sagemaker, recipe_for
 from orchestrator.images.docker import DockerError, LocalImage, docker, follow, last_line, require_docker
-from orchestrator.images.registry import ATTEMPTS, log_in, trouble_of, with_retries
+from orchestrator.images.registry import ATTEMPTS, error_kind, log_in, with_retries
 from orchestrator.job.request.images import default_image
 from orchestrator.job.spec.model import Job
 
@@ -110,7 +110,7 @@ def _push(
         with_retries(attempt, progress)
     except DockerError as error:
         # A retry clashes with the attempt before it, if only that one's answer was lost.
-        stored = ecr.find_image(aws, target.name, tag) if trouble_of(error.output) == "immutable" else None
+        stored = ecr.find_image(aws, target.name, tag) if error_kind(error.output) == "immutable" else None
         if not (stored and is_this_image(stored)):
             raise _explain(error, target, tag) from error
     else:
@@ -133,15 +133,15 @@ def _pushed(target: ecr.Repository, tag: str, stored: ecr.StoredImage, changed: 
 
 
 def _explain(error: DockerError, target: ecr.Repository, tag: str) -> OrchestratorError:
-    trouble, detail = trouble_of(error.output), last_line(error.output)
-    if trouble == "immutable":
+    kind, detail = error_kind(error.output), last_line(error.output)
+    if kind == "immutable":
         return _tag_clash(target, tag)
-    if trouble == "denied":
+    if kind == "denied":
         return OrchestratorError(
             f"access denied for pushing to {target.uri} ({detail}); attach the submitter policy of "
             "`orchestrator setup`, or ask your administrator to allow ecr:PutImage and the layer uploads"
         )
-    if trouble == "transient":
+    if kind == "transient":
         return OrchestratorError(
             f"pushing to {target.uri} failed {ATTEMPTS} times ({detail}); check the network, Docker's proxy settings "
             "and that you may upload layers, then push again: layers that arrived are kept"

@@ -13,12 +13,12 @@ from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.progress import Progress
 from orchestrator.images.docker import DockerError, docker, follow, last_line
 
-Trouble = Literal["immutable", "transient", "denied", "other"]
+DockerErrorKind = Literal["immutable", "transient", "denied", "other"]
 
 ATTEMPTS = 4
 
 # In order. An expired token is transient, as each attempt logs in again.
-_TROUBLES: dict[Trouble, str] = {
+_ERROR_PATTERNS: dict[DockerErrorKind, str] = {
     "immutable": r"cannot be overwritten|is immutable",
     "denied": r"^(?!.*token has expired).*(denied|unauthorized|forbidden|not authorized|no basic auth credentials)",
     "transient": r"token has expired|toomanyrequests|\b(429|50[0234]) [a-z]|timeout|timed out|deadline exceeded|\beof\b"
@@ -26,8 +26,10 @@ _TROUBLES: dict[Trouble, str] = {
 }
 
 
-def trouble_of(output: str) -> Trouble:
-    return next((kind for kind, signs in _TROUBLES.items() if re.search(signs, last_line(output), re.I)), "other")
+def error_kind(output: str) -> DockerErrorKind:
+    return next(
+        (kind for kind, pattern in _ERROR_PATTERNS.items() if re.search(pattern, last_line(output), re.I)), "other"
+    )
 
 
 def log_in(aws: Aws, host: str) -> None:
@@ -67,7 +69,7 @@ def with_retries(action: Callable[[], None], progress: Progress) -> None:
 
     tenacity.Retrying(
         retry=tenacity.retry_if_exception(
-            lambda error: isinstance(error, DockerError) and trouble_of(error.output) == "transient"
+            lambda error: isinstance(error, DockerError) and error_kind(error.output) == "transient"
         ),
         stop=tenacity.stop_after_attempt(ATTEMPTS),
         wait=tenacity.wait_random_exponential(multiplier=1, max=15),

@@ -18,14 +18,14 @@ from tests.support.aws.server import Refusal
 START = 1_800_000_000_000
 
 
-class World:
+class SimulatedLog:
     """Plays the Aws object too. Each call takes a fifth of a second, during which events go on arriving."""
 
     def __init__(self, page_events=10_000, failure_rate=0.0, seed=0):
         self.now = START
         self.logs = CloudWatch()
         self.logs.now, self.logs.page_events, self.logs.calls_per_second = lambda: self.now, page_events, 10**9
-        self.follower = LogTailer(JobLog(self, "job"), clock=lambda: self.now / 1000)
+        self.tailer = LogTailer(JobLog(self, "job"), clock=lambda: self.now / 1000)
         self.written, self.shown = defaultdict(list), defaultdict(list)
         self.delays, self.events_read = [], 0
         self._coming, self._numbers = [], itertools.count()
@@ -40,14 +40,14 @@ class World:
         while self.now < START + until:
             began = self.now
             try:
-                self.show(self.follower.poll())
+                self.show(self.tailer.poll())
             except AwsError as error:
                 assert error.transient
             self._advance(max(0, began + 1000 - self.now))
 
     def finish(self):
         self._failure_rate = 0
-        self.show(self.follower.finish())
+        self.show(self.tailer.finish())
 
     def show(self, events):
         for event in events:
@@ -78,10 +78,10 @@ class World:
 def test_every_line_comes_once_and_in_order_however_nodes_lag(seed, monkeypatch):
     chance = random.Random(seed)
     monkeypatch.setattr(following, "REMEMBERED_EVENTS", chance.choice([50, 200_000]))
-    world = World(chance.choice([7, 40, 10_000]), chance.choice([0, 0.05]), seed)
-    world.logs.empty_pages = chance.random() < 0.3
-    world.logs.obeys_filters = chance.random() < 0.8
-    world.logs.put("job-2/algo-1-1", "another job's line")
+    log = SimulatedLog(chance.choice([7, 40, 10_000]), chance.choice([0, 0.05]), seed)
+    log.logs.empty_pages = chance.random() < 0.3
+    log.logs.obeys_filters = chance.random() < 0.8
+    log.logs.put("job-2/algo-1-1", "another job's line")
     for number in range(1, chance.randint(2, 7)):
         at = arrives = 0
         for _ in range(chance.randint(0, 120)):
@@ -89,37 +89,37 @@ def test_every_line_comes_once_and_in_order_however_nodes_lag(seed, monkeypatch)
             lag = chance.choice([0, 500, 4000]) if chance.random() < 0.95 else chance.randint(20_000, 200_000)
             arrives = max(arrives, at + lag)
             if at < 700_000:
-                world.write(f"algo-{number}", at, arrives, stream=at // 200_000)
-    world.follow(until=910_000)
-    world.finish()
-    assert world.shown == world.written
+                log.write(f"algo-{number}", at, arrives, stream=at // 200_000)
+    log.follow(until=910_000)
+    log.finish()
+    assert log.shown == log.written
 
 
 def test_a_line_that_is_hours_late_and_older_than_its_neighbours_shows_while_the_job_runs():
-    world = World()
+    log = SimulatedLog()
     for second in range(60):
-        world.write("algo-1", second * 1000, second * 1000)
-    world.write("algo-1", -7_200_000, 30_000)
-    world.follow(until=62_000)
-    assert sorted(world.shown["algo-1"]) == sorted(world.written["algo-1"])
+        log.write("algo-1", second * 1000, second * 1000)
+    log.write("algo-1", -7_200_000, 30_000)
+    log.follow(until=62_000)
+    assert sorted(log.shown["algo-1"]) == sorted(log.written["algo-1"])
 
 
 def test_256_nodes_that_wake_together_are_shown_within_seconds():
-    world = World()
+    log = SimulatedLog()
     for at in (0, 60_000):
         for number in range(256):
-            world.write(f"algo-{number + 1}", at, at)
-    world.follow(until=70_000)
-    assert world.shown == world.written
-    assert max(world.delays) <= 3000
+            log.write(f"algo-{number + 1}", at, at)
+    log.follow(until=70_000)
+    assert log.shown == log.written
+    assert max(log.delays) <= 3000
 
 
 def test_a_big_backlog_is_not_read_again_and_again():
-    world = World()
+    log = SimulatedLog()
     for number in range(30_000):
-        world.write(f"algo-{number % 3 + 1}", -100_000 + number, 0)
-    world.write("algo-1", 50_000, 50_000)
-    world.follow(until=100_000)
-    assert world.shown == world.written
-    assert world.events_read < 3 * 30_000
-    assert world.delays[-1] <= 3000
+        log.write(f"algo-{number % 3 + 1}", -100_000 + number, 0)
+    log.write("algo-1", 50_000, 50_000)
+    log.follow(until=100_000)
+    assert log.shown == log.written
+    assert log.events_read < 3 * 30_000
+    assert log.delays[-1] <= 3000

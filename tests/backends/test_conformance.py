@@ -104,12 +104,12 @@ def stopped(client):
         assert started["state"] in ("pending", "running")
         command = [sys.executable, "-m", "orchestrator", "logs", name, "--follow"]
         with (client.folder / "followed").open("w") as log:
-            follower = subprocess.Popen(command, env=client.environment, stdout=log)
+            logs_process = subprocess.Popen(command, env=client.environment, stdout=log)
         wait_for(lambda: (client.folder / "followed").read_text().count("waiting for a stop") == 2)
         assert client.json("status", name)["state"] == "running"
     finally:
         client("stop", name)
-    assert follower.wait(120) == 103
+    assert logs_process.wait(120) == 103
     return client.json("status", name)
 
 
@@ -130,7 +130,7 @@ def test_all_ranks_train_one_model_from_values_as_typed(client, completed):
     assert [json.loads(files[output]) for output in outputs] == [expected, expected]
 
 
-def test_logs_are_whole_and_can_be_narrowed(client, completed):
+def test_logs_are_complete_and_can_be_narrowed(client, completed):
     name = completed["name"]
 
     def numbered(text):

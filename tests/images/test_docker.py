@@ -10,7 +10,7 @@ from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.progress import no_progress
 from orchestrator.images.build import AgentOnBase, build_image
 from orchestrator.images.docker import DockerError, docker_problem
-from orchestrator.images.registry import log_in, pull, trouble_of
+from orchestrator.images.registry import error_kind, log_in, pull
 from orchestrator.job.request.images import default_image
 from tests.support.docker import need_docker
 
@@ -85,7 +85,7 @@ def test_a_failed_pull_points_to_a_local_image(play_docker):
 
 
 @pytest.mark.parametrize(
-    ("output", "trouble"),
+    ("output", "kind"),
     [
         ("0123456789ab: Retrying in 1 second\nEOF", "transient"),
         ('Post "https://registry.test/v2/": net/http: TLS handshake timeout', "transient"),
@@ -99,8 +99,8 @@ def test_a_failed_pull_points_to_a_local_image(play_docker):
         ("500000000429: Preparing\nname unknown: The repository with name 'parts' does not exist", "other"),
     ],
 )
-def test_what_is_worth_a_retry(output, trouble):
-    assert trouble_of(output) == trouble
+def test_what_is_worth_a_retry(output, kind):
+    assert error_kind(output) == kind
 
 
 def test_each_line_of_a_pull_is_reported_as_plain_text(play_docker):

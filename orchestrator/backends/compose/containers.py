@@ -11,12 +11,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.backends.compose.ownership import give_back, keep_checkpoints_open, lend
+from orchestrator.backends.compose.ownership import keep_checkpoints_open, open_to_containers, restore_owner
 from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.backends.machine.nodes import NodeSpec
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.images.compose import INTERFACE, project_text, service
-from orchestrator.images.docker import ANSWER_SECONDS, DockerError, docker, last_line, succeeds
+from orchestrator.images.docker import COMMAND_TIMEOUT, DockerError, docker, last_line, succeeds
 
 _FIRST_LINE_SECONDS = 60
 _REMOVAL_SECONDS = 300
@@ -41,9 +41,9 @@ class Containers:
         self._attached: dict[str, subprocess.Popen[bytes]] = {}
         self._removed = threading.Event()
 
-    def start(self, specs: list[NodeSpec], say: Callable[[str], None]) -> dict[str, subprocess.Popen[bytes]]:
+    def start(self, specs: list[NodeSpec], write_log: Callable[[str], None]) -> dict[str, subprocess.Popen[bytes]]:
         secrets = {name: os.environ[name] for name in self._folder.plan.secrets}
-        lend(self._folder)
+        open_to_containers(self._folder)
         self._create({spec.host: self._service(spec, bool(secrets)) for spec in specs})
         for spec in specs:
             self._attached[spec.host] = self._attach(spec.host, secrets)
@@ -79,14 +79,14 @@ class Containers:
             self._remove_all(["network", "ls"], ["network", "rm"])
         for process in self._attached.values():
             with suppress(subprocess.TimeoutExpired):
-                process.wait(ANSWER_SECONDS)
+                process.wait(COMMAND_TIMEOUT)
             process.kill()
             if process.stdin:
                 with suppress(BrokenPipeError):
                     process.stdin.close()
         self._attached = {}
         with suppress(DockerError):  # the supervisor reports the files that it then cannot move
-            give_back(self._folder, self._folder.request["AlgorithmSpecification"]["TrainingImage"])
+            restore_owner(self._folder, self._folder.request["AlgorithmSpecification"]["TrainingImage"])
 
     def _container(self, host: str) -> str:
         return f"{self._project}-{host}"
@@ -137,5 +137,5 @@ class Containers:
                 selector.select(deadline - time.monotonic())
 
     def _remove_all(self, listing: list[str], removal: list[str]) -> None:
-        if found := docker(*listing, "--quiet", f"--filter=label={self._label}", timeout=ANSWER_SECONDS).split():
+        if found := docker(*listing, "--quiet", f"--filter=label={self._label}", timeout=COMMAND_TIMEOUT).split():
             docker(*removal, *found, timeout=_REMOVAL_SECONDS)

@@ -16,7 +16,7 @@ from orchestrator.images.docker import docker, succeeds
 _CHECK_SECONDS = 0.5
 
 # The owner is read inside the container, because rootless Docker maps the caller to another number there.
-_GIVE_BACK = """import os, sys
+_RESTORE_OWNER = """import os, sys
 os.chdir("/mnt")
 owner = os.stat(".")
 for tree in sys.argv[1:]:
@@ -25,7 +25,7 @@ for tree in sys.argv[1:]:
             os.lchown(os.path.join(parent, name), owner.st_uid, owner.st_gid)"""
 
 
-def lend(folder: RunFolder) -> None:
+def open_to_containers(folder: RunFolder) -> None:
     """Opens the trees to whichever user the image has, inside a folder that is closed to this machine's other users."""
     (folder.path if _mounts_store(folder) else folder.scratch).chmod(0o700)
     for tree in _mounted(folder):
@@ -44,13 +44,13 @@ def keep_checkpoints_open(folder: RunFolder, trees: dict[str, Path], until: thre
                 succeeds("exec", "--user=0", container, "chmod", "-R", "a+rX", STORE)
 
 
-def give_back(folder: RunFolder, image: str) -> None:
+def restore_owner(folder: RunFolder, image: str) -> None:
     trees = _mounted(folder)
     if any(status.st_uid != os.getuid() for tree in trees for _, status in _entries(tree)):
         source = str(folder.path).replace('"', '""')
         options = ["--rm", "--user=0", "--network=none", f'--mount=type=bind,"source={source}",target=/mnt']
         names = [str(tree.relative_to(folder.path)) for tree in trees]
-        docker("run", *options, "--entrypoint=python3", image, "-c", _GIVE_BACK, *names)
+        docker("run", *options, "--entrypoint=python3", image, "-c", _RESTORE_OWNER, *names)
 
 
 def _mounts_store(folder: RunFolder) -> bool:

@@ -39,14 +39,14 @@ class LocalNodes:
         self._paths: NodePaths | None = None
         self._is_supervisor = False
 
-    def start(self, specs: list[NodeSpec], say: Callable[[str], None]) -> dict[str, subprocess.Popen[bytes]]:
+    def start(self, specs: list[NodeSpec], write_log: Callable[[str], None]) -> dict[str, subprocess.Popen[bytes]]:
         self._is_supervisor = True
         end_with_supervisor = None
         if _LINUX:
             prctl = ctypes.CDLL(None).prctl
             prctl(_SET_CHILD_SUBREAPER, 1)  # what a killed agent leaves behind stays among our descendants
             end_with_supervisor = partial(prctl, _SET_PARENT_DEATH_SIGNAL, signal.SIGTERM.value)
-        programs = self._programs(specs, say)
+        programs = self._programs(specs, write_log)
         # Not in the run's folder, whose path may be too long for the Unix sockets of a DataLoader.
         temporary = Path(tempfile.mkdtemp(prefix="orch-"))
         self._record(temporary)
@@ -97,7 +97,7 @@ class LocalNodes:
         for pid, created in record.get("agents", ()):
             with suppress(psutil.Error):
                 if (agent := psutil.Process(pid)).create_time() == created:
-                    _send(signal.SIGKILL, _family(agent))
+                    _send(signal.SIGKILL, _process_tree(agent))
         while self._is_supervisor and (left := _send(signal.SIGKILL, psutil.Process().children(recursive=True))):
             psutil.wait_procs(left, timeout=0.2)
         self._agents.clear()
@@ -107,12 +107,12 @@ class LocalNodes:
             remove_tree(Path(record["temporary"]))
             self._leftovers.unlink(missing_ok=True)
 
-    def _programs(self, specs: list[NodeSpec], say: Callable[[str], None]) -> dict[str, tuple[Path, list[Path]]]:
+    def _programs(self, specs: list[NodeSpec], write_log: Callable[[str], None]) -> dict[str, tuple[Path, list[Path]]]:
         """Each node's Python, and the folders that lead its PATH."""
         own = Path(sys.executable)
         if not self._folder.plan.requirements:
             return {spec.host: (own, [own.parent]) for spec in specs}
-        cached = cached_environment(Layout(specs[0].root).staged_source, self._folder.plan.requirements, say)
+        cached = cached_environment(Layout(specs[0].root).staged_source, self._folder.plan.requirements, write_log)
         programs = {}
         for spec in specs:
             # pip installs a path or a URL again on every node, and that must not reach the cache.
@@ -142,10 +142,10 @@ class LocalNodes:
 
     def _processes(self, host: str) -> list[psutil.Process]:
         agent = self._agents[host]
-        return _family(psutil.Process(agent.pid)) if agent.returncode is None else []
+        return _process_tree(psutil.Process(agent.pid)) if agent.returncode is None else []
 
 
-def _family(parent: psutil.Process) -> list[psutil.Process]:
+def _process_tree(parent: psutil.Process) -> list[psutil.Process]:
     try:
         return [parent, *parent.children(recursive=True)]
     except psutil.Error:

@@ -18,24 +18,24 @@ class NodePaths:
     def __init__(self, folder: RunFolder, root: Path, temporary: Path) -> None:
         """Tries a namespace on one node's folders, before any node has run."""
         self._scratch = folder.scratch
-        self._obstacle = _obstacle(root, temporary)
+        self._namespace_error = _namespace_error(root, temporary)
         self._is_resumed = any(folder.checkpoints.iterdir())
 
     def place(
         self, root: Path, temporary: Path, command: list[str], environment: dict[str, str]
     ) -> tuple[list[str], dict[str, str]]:
         """The node's command and variables, given those that it would have on SageMaker."""
-        if not self._obstacle:
+        if not self._namespace_error:
             variables = {"TMPDIR": str(temporary.parent), **environment, ROOT_VARIABLE: SAGEMAKER_ROOT}
             return _in_namespace(root, temporary, command), variables
         variables = {"TMPDIR": str(temporary), **environment, ROOT_VARIABLE: str(root)}
         if len(list(self._scratch.glob("algo-*"))) > 1:
             folders = [os.path.dirname(audit.__file__), environment.get("PYTHONPATH")]
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-        return [_moved(word, root) for word in command], variables
+        return [_under_root(word, root) for word in command], variables
 
     def warnings(self) -> list[str]:
-        if not self._obstacle:
+        if not self._namespace_error:
             return []
         found = [
             f"{link.name.removeprefix(_OPENED_BY)} opened {os.readlink(link)}, a file of another node, "
@@ -47,11 +47,13 @@ class NodePaths:
                 "this run's folders are not at the paths of the run that wrote its checkpoints, so a script that "
                 "stores absolute paths, as Lightning does, may act otherwise than on SageMaker"
             )
-        why = f"Nodes have no mount namespaces here ({self._obstacle}); --on compose gives them SageMaker's paths"
+        why = (
+            f"Nodes have no mount namespaces here ({self._namespace_error}); --on compose gives them SageMaker's paths"
+        )
         return [f"{warning}. {why}" for warning in found]
 
 
-def _obstacle(root: Path, temporary: Path) -> str | None:
+def _namespace_error(root: Path, temporary: Path) -> str | None:
     if os.environ.get(NAMESPACES_VARIABLE) == "off":
         return f"{NAMESPACES_VARIABLE} is off"
     if sys.platform != "linux":
@@ -65,5 +67,5 @@ def _in_namespace(root: Path, temporary: Path, command: list[str]) -> list[str]:
     return [sys.executable, "-IS", mounts.__file__, str(root), str(temporary), *command]
 
 
-def _moved(word: str, root: Path) -> str:
+def _under_root(word: str, root: Path) -> str:
     return str(root) + word.removeprefix(SAGEMAKER_ROOT) if word.startswith(f"{SAGEMAKER_ROOT}/") else word

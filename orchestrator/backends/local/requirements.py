@@ -25,7 +25,7 @@ ENVIRONMENT_VERSION = 1
 _PIP = '#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n'
 
 
-def cached_environment(bundle: Path, requirements: str, say: Callable[[str], None]) -> Path:
+def cached_environment(bundle: Path, requirements: str, write_log: Callable[[str], None]) -> Path:
     """The environment that adds what the caller's lacks. pip runs only when either has changed."""
     with tempfile.TemporaryDirectory(dir=bundle.parent) as unpacked:
         source = Path(unpacked)
@@ -38,15 +38,15 @@ def cached_environment(bundle: Path, requirements: str, say: Callable[[str], Non
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                say(tag_line(AGENT, "waiting for another run that installs the same requirements"))
+                write_log(tag_line(AGENT, "waiting for another run that installs the same requirements"))
                 fcntl.flock(lock, fcntl.LOCK_EX)
             stamp, installed_over = folder / "installed-over.json", json.dumps(_callers_packages())
             if not stamp.exists():  # new, or an install was cut short
                 make_overlay(folder)
             elif stamp.read_text() == installed_over:
                 return folder
-            say(tag_line(AGENT, f"installing what is missing of {requirements} into {folder}"))
-            _install(folder / "bin" / "python", source, requirements, say)
+            write_log(tag_line(AGENT, f"installing what is missing of {requirements} into {folder}"))
+            _install(folder / "bin" / "python", source, requirements, write_log)
             stamp.write_text(installed_over)
     return folder
 
@@ -72,7 +72,7 @@ def environment_key(source: Path, requirements: str) -> str:
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
 
 
-def _install(python: Path, source: Path, requirements: str, say: Callable[[str], None]) -> None:
+def _install(python: Path, source: Path, requirements: str, write_log: Callable[[str], None]) -> None:
     if not importlib.util.find_spec("pip"):  # as in an environment that uv made
         subprocess.run([python, "-m", "ensurepip"], capture_output=True, check=False)
     command = [str(python), "-m", "pip", "install", "--no-input", "--progress-bar", "off", "-r", requirements]
@@ -87,7 +87,7 @@ def _install(python: Path, source: Path, requirements: str, say: Callable[[str],
             for last in map(str.rstrip, pip.stdout or ()):
                 error = last if last.lower().startswith("error") else error
                 if not last.startswith("Requirement already satisfied"):
-                    say(tag_line("requirements", last))
+                    write_log(tag_line("requirements", last))
         except BaseException:
             pip.kill()
             raise

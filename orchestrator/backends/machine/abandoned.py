@@ -16,7 +16,7 @@ from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.layout import AGENT_FILE, STOP_GRACE_SECONDS, Layout
 
 # In any other phase, the nodes' disks are being filled from the store, and may hold half a file.
-_AFTER_THE_START = ("Training", "Stopping", "Uploading")
+_PHASES_AFTER_DOWNLOAD = ("Training", "Stopping", "Uploading")
 
 
 def is_abandoned(folder: RunFolder) -> bool:
@@ -26,15 +26,15 @@ def is_abandoned(folder: RunFolder) -> bool:
 def collect(folder: RunFolder, nodes: Nodes, failure: Description) -> None:
     """Ends the run as its supervisor would have, but leaves the nodes' disks. `failure` becomes its record."""
     layouts = {host: Layout(folder.scratch / host) for host in hosts_of(folder.request)}
-    with folder.log.open() as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)  # the run's own lock would make it look alive
+    with folder.log.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the run's own lock would make it look alive
         if not is_abandoned(folder):
             return
         _wait_for_agents(folder.name)
         nodes.remove()
         try:
             warnings = merge_results(layouts, folder.results)
-            if folder.plan.checkpoint_sync == "sagemaker" and failure.phases[-1].name in _AFTER_THE_START:
+            if folder.plan.checkpoint_sync == "sagemaker" and failure.phases[-1].name in _PHASES_AFTER_DOWNLOAD:
                 copy_files(_newest_files(list(layouts.values())).items(), folder.checkpoints)
             folder.write(replace(failure, warnings=[*failure.warnings, *warnings]))
         except OSError as error:

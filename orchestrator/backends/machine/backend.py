@@ -18,7 +18,7 @@ from orchestrator.backends.home import HOME_VARIABLE, home
 from orchestrator.backends.machine import bucket
 from orchestrator.backends.machine.abandoned import collect, is_abandoned
 from orchestrator.backends.machine.checkpoints import FolderCheckpoints
-from orchestrator.backends.machine.files import copy_whole, files_below, remove_tree
+from orchestrator.backends.machine.files import copy_atomically, files_below, remove_tree
 from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.backends.machine.gpus import share_gpus, visible_gpus
 from orchestrator.backends.machine.log import read_log
@@ -145,7 +145,7 @@ class MachineBackend(ABC):
         for part in ("model", "output"):
             (folder / part).mkdir(parents=True, exist_ok=True)
         for file, path in files.items():
-            copy_whole(path, folder / file)
+            copy_atomically(path, folder / file)
             done += path.lstat().st_size
             progress("Copied the results", done, total)
         if not any(file.startswith("model/") for file in files):

@@ -4,8 +4,8 @@ import hashlib
 import json
 from pathlib import Path
 
-from orchestrator.backends.home import home, write_json, write_whole
-from orchestrator.backends.machine.files import copy_whole
+from orchestrator.backends.home import home, write_atomically, write_json
+from orchestrator.backends.machine.files import copy_atomically
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.layout import OWN_CHANNELS
 from orchestrator.job.request.submission import Upload
@@ -24,9 +24,9 @@ def store(upload: Upload) -> None:
             continue
         listing[name] = name
         if isinstance(contents, bytes):
-            write_whole(prefix / name, contents)
+            write_atomically(prefix / name, contents)
         elif not (prefix / name).exists():
-            copy_whole(contents, prefix / name)
+            copy_atomically(contents, prefix / name)
     write_json(prefix.with_suffix(".json"), {"version": LISTING_VERSION, "files": listing})
 
 

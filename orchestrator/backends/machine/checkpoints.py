@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from orchestrator.backends.base import CheckpointStore
-from orchestrator.backends.home import write_whole
+from orchestrator.backends.home import write_atomically
 from orchestrator.backends.machine.store import FolderStore
 from orchestrator.backends.machine.sync import checkpoint_files
 from orchestrator.backends.machine.trees import copy_files
@@ -40,7 +40,7 @@ class FolderCheckpoints:
 
     def write(self, key: str, contents: bytes) -> None:
         (self._folder / key).parent.mkdir(parents=True, exist_ok=True)
-        write_whole(self._folder / key, contents)
+        write_atomically(self._folder / key, contents)
 
     def remove(self, keys: Iterable[str]) -> None:
         for key in keys:

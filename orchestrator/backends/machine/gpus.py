@@ -18,7 +18,7 @@ def visible_gpus() -> list[str]:
 
 def share_gpus(gpus: list[str], nodes: int, procs_per_node: int | None) -> list[list[str]]:
     """Equal shares, or none at all if some rank would have none: NCCL refuses two ranks on one GPU."""
-    each = len(gpus) // nodes
-    if each < (procs_per_node or 1):
-        each = 0
-    return [gpus[node * each : (node + 1) * each] for node in range(nodes)]
+    per_node = len(gpus) // nodes
+    if per_node < (procs_per_node or 1):
+        per_node = 0
+    return [gpus[node * per_node : (node + 1) * per_node] for node in range(nodes)]

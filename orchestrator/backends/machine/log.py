@@ -39,7 +39,7 @@ def read_log(
             yield from _read_tail(file, node, containing, tail)
         while True:
             more_may_come = follow and folder.is_alive()
-            yield from (line for line in _whole_lines(file) if node in (None, line.node))
+            yield from (line for line in _complete_lines(file) if node in (None, line.node))
             if not more_may_come:
                 return
             yield None
@@ -48,13 +48,13 @@ def read_log(
 
 def _read_tail(file: IO[bytes], node: str | None, containing: Sequence[str], tail: Tail) -> list[LogLine]:
     """Searches from the end, and leaves the file at the end of its last whole line."""
-    sign = (
+    needle = (
         containing[0] if len(containing) == 1 else f" {node} " if node else "\n"
     ).encode()  # of a line worth parsing
     found: list[LogLine] = []
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:
         file.seek(start := log.rfind(b"\n", 0) + 1)
-        while len(found) < tail.count and (at := log.rfind(sign, 0, start)) >= 0:
+        while len(found) < tail.count and (at := log.rfind(needle, 0, start)) >= 0:
             start = log.rfind(b"\n", 0, at) + 1
             line = _parse(log[start : log.find(b"\n", at)])
             if line and node in (None, line.node) and tail.shows(line.text):
@@ -62,7 +62,7 @@ def _read_tail(file: IO[bytes], node: str | None, containing: Sequence[str], tai
     return found[::-1]
 
 
-def _whole_lines(file: IO[bytes]) -> Iterator[LogLine]:
+def _complete_lines(file: IO[bytes]) -> Iterator[LogLine]:
     while line := file.readline():
         if not line.endswith(b"\n"):
             file.seek(-len(line), 1)

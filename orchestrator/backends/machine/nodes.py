@@ -20,7 +20,7 @@ class Nodes(Protocol):
 
     interface: str
 
-    def start(self, specs: list[NodeSpec], say: Callable[[str], None]) -> dict[str, subprocess.Popen[bytes]]:
+    def start(self, specs: list[NodeSpec], write_log: Callable[[str], None]) -> dict[str, subprocess.Popen[bytes]]:
         """Per host, a process whose stdout is the node's log and whose exit code is the node's.
 
         `say` adds a tagged line to the run's log. A stop interrupts this call with an exception, and after a spot

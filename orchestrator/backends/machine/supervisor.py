@@ -18,9 +18,9 @@ from typing import Any
 
 from orchestrator.backends.base import Phase, State
 from orchestrator.backends.machine.backend import backend_of
-from orchestrator.backends.machine.cluster import LocalJob
 from orchestrator.backends.machine.files import remove_tree
 from orchestrator.backends.machine.folder import RunFolder
+from orchestrator.backends.machine.job import LocalJob
 from orchestrator.backends.machine.log import LogWriter
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.layout import STOP_GRACE_SECONDS
@@ -42,7 +42,7 @@ class Supervisor:
         self._description = folder.read()
         self._log = LogWriter(folder)
         self._nodes = backend_of(folder).nodes(folder)
-        self._cluster = LocalJob(folder, self._nodes)
+        self._job = LocalJob(folder, self._nodes)
         self._orders: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._setting_up = False
         self._stop_reason: str | None = None
@@ -53,7 +53,7 @@ class Supervisor:
     def run(self) -> None:
         for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(signum, self._on_signal)
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._poll_orders, daemon=True).start()
         failure = None
         try:
             self._set_up()
@@ -72,69 +72,69 @@ class Supervisor:
             self._setting_up = True
             if self._stop_reason:
                 raise _StoppedEarlyError
-            self._enter("Downloading", "Copying inputs and checkpoints to each node")
-            self._cluster.download()
-            self._cluster.start(self._log)
+            self._enter_phase("Downloading", "Copying inputs and checkpoints to each node")
+            self._job.download()
+            self._job.start(self._log)
         finally:
             self._setting_up = False
-        self._enter("Training", state="running")
+        self._enter_phase("Training", state="running")
         limit = self._folder.request.get("StoppingCondition", {}).get("MaxRuntimeInSeconds", math.inf)
         self._time_limit = min(self._time_limit, time.monotonic() + limit)
 
     def _watch(self) -> None:
         terminate_at, terminated = math.inf, False
-        while self._cluster.running() and (now := time.monotonic()) < self._kill_at:
-            if self._cluster.has_failure() and not self._stop_reason:
+        while self._job.running() and (now := time.monotonic()) < self._kill_at:
+            if self._job.has_failure() and not self._stop_reason:
                 self._failed = True
                 terminate_at = min(terminate_at, now + _FAILURE_GRACE_SECONDS)
-                if not self._cluster.awake():
+                if not self._job.unfrozen():
                     return
             if now >= self._time_limit:
                 self._stop("max_runtime", STOP_GRACE_SECONDS)
             if (self._stop_reason or now >= terminate_at) and not terminated:
                 terminated = True
                 self._kill_at = min(self._kill_at, now + STOP_GRACE_SECONDS)
-                self._enter("Stopping", "The time limit is reached" if self._stop_reason == "max_runtime" else "")
-                self._cluster.terminate()
+                self._enter_phase("Stopping", "The time limit is reached" if self._stop_reason == "max_runtime" else "")
+                self._job.terminate()
             while not self._orders.empty():
-                self._obey(**self._orders.get())
-            self._say_warnings()
+                self._handle_order(**self._orders.get())
+            self._log_warnings()
             time.sleep(_TICK_SECONDS)
 
-    def _say_warnings(self) -> None:
+    def _log_warnings(self) -> None:
         for warning in self._nodes.warnings():
             if warning not in self._description.warnings:
                 self._description = replace(self._description, warnings=[*self._description.warnings, warning])
                 self._log.write("algo-1", tag_line(AGENT, f"warning: {warning}"))
 
-    def _obey(self, action: str, **details: Any) -> None:
+    def _handle_order(self, action: str, **details: Any) -> None:
         if action == "interrupt":
-            self._enter("Interrupted", "A simulated spot interruption wipes every disk")
-            self._cluster.remove()
-            self._cluster = LocalJob(self._folder, self._nodes)
+            self._enter_phase("Interrupted", "A simulated spot interruption wipes every disk")
+            self._job.remove()
+            self._job = LocalJob(self._folder, self._nodes)
             self._set_up()
         elif action == "signal":
-            self._cluster.signal(**details)
+            self._job.signal(**details)
         elif action == "freeze":
-            self._cluster.freeze(**details)
+            self._job.freeze(**details)
         elif action == "thaw":
-            self._cluster.thaw(**details)
+            self._job.thaw(**details)
 
     def _finish(self, failure: str | None) -> None:
-        self._cluster.remove()
-        if not failure and self._cluster.has_failure() and (self._failed or not self._stop_reason):
-            failure = self._cluster.failure_reason()
-        self._say_warnings()
-        self._enter("Uploading")
+        self._job.remove()
+        if not failure and self._job.has_failure() and (self._failed or not self._stop_reason):
+            failure = self._job.failure_reason()
+        self._log_warnings()
+        self._enter_phase("Uploading")
         try:
-            warnings = self._cluster.upload()
+            warnings = self._job.upload()
             remove_tree(self._folder.scratch)
         except OSError as error:
             warnings = [f"the results could not be collected ({error}); each node's disk is in {self._folder.scratch}"]
             failure = failure or warnings[0]
-        state: State = "failed" if failure else "completed" if self._cluster.has_completed() else "stopped"
+        state: State = "failed" if failure else "completed" if self._job.has_completed() else "stopped"
         stop_reason = self._stop_reason if state == "stopped" else None
-        self._enter(
+        self._enter_phase(
             "MaxRuntimeExceeded" if stop_reason == "max_runtime" else state.capitalize(),
             state=state,
             ended=time.time(),
@@ -143,13 +143,13 @@ class Supervisor:
             warnings=[*self._description.warnings, *warnings],
         )
 
-    def _enter(self, phase: str, message: str = "", **changes: Any) -> None:
+    def _enter_phase(self, phase: str, message: str = "", **changes: Any) -> None:
         phases = [*self._description.phases, Phase(phase, time.time(), message)]
         self._description = replace(self._description, phases=phases, **changes)
         with suppress(OSError):  # a full disk must not end the run
             self._folder.write(self._description)
 
-    def _listen(self) -> None:
+    def _poll_orders(self) -> None:
         while True:
             with suppress(FileNotFoundError):  # the run is over
                 for order in self._folder.take_orders():

@@ -24,7 +24,7 @@ LATENCY_SECONDS = (0.05, 0.4)
 BYTES_PER_SECOND = 200e6  # of each file
 
 
-class Store(Protocol):
+class SyncTarget(Protocol):
     """What all nodes upload to. It is called from each node's thread."""
 
     def put(self, name: str, contents: Path) -> None:
@@ -33,25 +33,25 @@ class Store(Protocol):
     def delete(self, name: str) -> None: ...
 
 
-class _Stamp(NamedTuple):
+class _FileVersion(NamedTuple):
     modified: int
     size: int
     inode: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "_Stamp":
+    def of(cls, status: os.stat_result) -> "_FileVersion":
         return cls(status.st_mtime_ns, status.st_size, status.st_ino)
 
 
-class _Upload(NamedTuple):
+class _PendingUpload(NamedTuple):
     contents: Path
-    stamp: _Stamp  # from before it was read, so that a file that changed meanwhile is uploaded again
-    lands: float
+    version: _FileVersion  # from before it was read, so that a file that changed meanwhile is uploaded again
+    finish_at: float
 
 
 @dataclass
-class _Listing:
-    files: dict[str, _Stamp] = field(default_factory=dict)
+class _FolderScan:
+    files: dict[str, _FileVersion] = field(default_factory=dict)
     markers: list[str] = field(default_factory=list)
     folders: dict[str, int] = field(default_factory=dict)  # when each was last modified
 
@@ -59,14 +59,14 @@ class _Listing:
 class CheckpointSync:
     """Takes what the folder holds now as already stored. `spool` holds uploads on their way."""
 
-    def __init__(self, folder: Path, store: Store, spool: Path) -> None:
+    def __init__(self, folder: Path, store: SyncTarget, spool: Path) -> None:
         spool.mkdir(parents=True, exist_ok=True)
         self.error: OSError | None = None  # the last one that kept a file from the store
         self._folder, self._store, self._spool = folder, store, spool
         self._markers = MarkerWriter(folder)
-        self._seen = _list(folder).files
+        self._seen = _scan(folder).files
         self._stored = dict(self._seen)
-        self._uploads: dict[str, _Upload] = {}
+        self._uploads: dict[str, _PendingUpload] = {}
         self._unmarked: set[str] = set()  # stored, but not yet marked so
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._repeat, daemon=True)
@@ -82,22 +82,22 @@ class CheckpointSync:
             self._drop(name)
 
     def step(self, now: float) -> None:
-        listing = _list(self._folder)
-        before, self._seen = self._seen, listing.files
+        scan = _scan(self._folder)
+        before, self._seen = self._seen, scan.files
         gone = before.keys() - self._seen.keys()
-        self._markers.observe(listing.folders, gone, self._seen.keys() - before.keys(), now)
+        self._markers.observe(scan.folders, gone, self._seen.keys() - before.keys(), now)
         for name in gone:
             self._drop(name)
             self._stored.pop(name, None)
             self._store.delete(name)
-        for name in [name for name, upload in self._uploads.items() if upload.lands <= now]:
-            self._land(name)
+        for name in [name for name, upload in self._uploads.items() if upload.finish_at <= now]:
+            self._finish(name)
         self._unmarked = {name for name in self._unmarked if self._is_stored(name) and not self._markers.finish(name)}
-        for name, stamp in self._seen.items():
-            is_waiting = self._stored.get(name) != stamp and name not in self._uploads
+        for name, version in self._seen.items():
+            is_waiting = self._stored.get(name) != version and name not in self._uploads
             if is_waiting and not self._ending.is_set() and self._markers.begin(name):
-                self._begin(name, stamp, now)
-        for marker in listing.markers:
+                self._begin(name, version, now)
+        for marker in scan.markers:
             if marker.rpartition(".")[0] not in self._seen:
                 self._markers.remove(marker)
 
@@ -108,9 +108,9 @@ class CheckpointSync:
             self.step(time.monotonic())
             pause = max(_TICK_SECONDS, time.thread_time() - worked)  # the nodes need the cores
 
-    def _begin(self, name: str, stamp: _Stamp, now: float) -> None:
-        seconds = random.uniform(*LATENCY_SECONDS) + stamp.size / BYTES_PER_SECOND
-        self._uploads[name] = _Upload(self._spool / uuid.uuid4().hex, stamp, now + seconds)
+    def _begin(self, name: str, version: _FileVersion, now: float) -> None:
+        seconds = random.uniform(*LATENCY_SECONDS) + version.size / BYTES_PER_SECOND
+        self._uploads[name] = _PendingUpload(self._spool / uuid.uuid4().hex, version, now + seconds)
         try:
             shutil.copyfile(self._folder / name, self._uploads[name].contents)
         except OSError as error:
@@ -118,10 +118,10 @@ class CheckpointSync:
             if not isinstance(error, FileNotFoundError | PermissionError):  # gone since, or not yet ours to read
                 self.error = error
 
-    def _land(self, name: str) -> None:
+    def _finish(self, name: str) -> None:
         try:
             self._store.put(name, self._uploads[name].contents)
-            self._stored[name] = self._uploads[name].stamp
+            self._stored[name] = self._uploads[name].version
             self._unmarked.add(name)
         except OSError as error:
             self.error = error
@@ -133,7 +133,7 @@ class CheckpointSync:
 
     def _is_stored(self, name: str) -> bool:
         try:
-            return self._stored.get(name) == _Stamp.of((self._folder / name).lstat())
+            return self._stored.get(name) == _FileVersion.of((self._folder / name).lstat())
         except OSError:
             return False
 
@@ -142,12 +142,12 @@ def checkpoint_files(folder: Path) -> dict[str, Path]:
     return {name: path for name, path in files_below(folder) if not name.endswith(MARKER_SUFFIXES) and path.is_file()}
 
 
-def _list(root: Path) -> _Listing:
-    listing, folders = _Listing(), [""]
+def _scan(root: Path) -> _FolderScan:
+    scan, folders = _FolderScan(), [""]
     while folders:
         folder = folders.pop()
         with suppress(OSError):  # gone since, or not yet ours to enter
-            listing.folders[folder] = (root / folder).stat().st_mtime_ns
+            scan.folders[folder] = (root / folder).stat().st_mtime_ns
             for entry in list(os.scandir(root / folder)):
                 name = f"{folder}/{entry.name}" if folder else entry.name
                 if name.endswith(IGNORED_SUFFIX):
@@ -155,8 +155,8 @@ def _list(root: Path) -> _Listing:
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(name)
                 elif name.endswith(MARKER_SUFFIXES):
-                    listing.markers.append(name)
+                    scan.markers.append(name)
                 elif entry.is_file(follow_symlinks=False):
                     with suppress(FileNotFoundError):
-                        listing.files[name] = _Stamp.of(entry.stat(follow_symlinks=False))
-    return listing
+                        scan.files[name] = _FileVersion.of(entry.stat(follow_symlinks=False))
+    return scan

@@ -38,13 +38,13 @@ class SageMakerBackend:
     def __init__(self, region: str | None = None) -> None:
         self._given_region = region
         self._region = region
-        self._made = time.time()
+        self._created = time.time()
         self._aws = Aws(region)
 
     def resolve(self, job: "Job", *, dry_run: bool, progress: Progress) -> "Target":
         from orchestrator.backends.sagemaker.target import resolve  # the job model is slow to import
 
-        self._move_to(self._given_region or job.region)
+        self._use_region(self._given_region or job.region)
         return resolve(self._aws, job, dry_run=dry_run, progress=progress)
 
     def review(self, submission: "Submission") -> Review:
@@ -54,7 +54,7 @@ class SageMakerBackend:
 
     def stage(self, submission: "Submission", progress: Progress) -> None:
         for upload in submission.uploads:
-            _check_unchanged(upload, self._made)
+            _check_unchanged(upload, self._created)
             label = f"Uploading {upload.channel.removeprefix('orchestrator-')}"
             upload_folder(self._aws, upload.uri, upload.files, partial(progress, label))
         release_faulty_pools(self._aws, submission, progress)
@@ -136,10 +136,10 @@ class SageMakerBackend:
         if arn := _ARN.fullmatch(name_or_arn):
             self._given_region = arn["region"]  # later calls bring only the name, which another region may have too
         name = arn["name"] if arn else name_or_arn
-        self._move_to(self._given_region or notes.region_of(name))
+        self._use_region(self._given_region or notes.region_of(name))
         return training.describe_job(self._aws, name)
 
-    def _move_to(self, region: str | None) -> None:
+    def _use_region(self, region: str | None) -> None:
         if region and region != self._region:
             self._region, self._aws = region, Aws(region)
 

@@ -8,7 +8,7 @@ from typing import IO
 
 from orchestrator.aws.clients import Aws
 from orchestrator.aws.errors import AwsError
-from orchestrator.aws.s3 import Stored, delete_object, list_objects, open_object, read_range
+from orchestrator.aws.s3 import S3Object, delete_object, list_objects, open_object, read_range
 from orchestrator.aws.uploads import Transfer, transfer
 from orchestrator.backends.base import CheckpointStore
 from orchestrator.contract.checkpoints import fingerprint_slices
@@ -22,7 +22,7 @@ class S3Checkpoints:
         self._aws = aws
         self.location = prefix
 
-    def objects(self) -> list[Stored]:
+    def objects(self) -> list[S3Object]:
         listed = list_objects(self._aws, self.location)
         return [stored for stored in listed if stored.name and not stored.name.endswith(("/", *MARKER_SUFFIXES))]
 

@@ -20,7 +20,7 @@ from orchestrator.contract.loglines import plain_text, unescape_cloudwatch
 POLL_SECONDS = 1.0
 LATE_LINE_SECONDS = 10.0  # how long a log must be quiet after its job, unless every node has signed off
 _CLOCK_SLACK_SECONDS = 60
-_SPARE_EVENTS = 200  # asked for beyond a tail's count, for those that it does not show
+_EXTRA_EVENTS = 200  # asked for beyond a tail's count, for those that it does not show
 
 _Line = TypeVar("_Line", bound=LogLine | None)
 
@@ -33,7 +33,7 @@ def read_lines(
             return _lines(_newest(aws, job, node, containing, tail, may_search))
         return _lines(_log(aws, job, node, containing, _start_of(job), may_search).events())
 
-    return _as_allowed(read)
+    return _search_or_read_streams(read)
 
 
 def follow_lines(
@@ -49,10 +49,10 @@ def follow_lines(
         log = _log(aws, job, node, containing and [*containing, EVENT_PREFIX], start, may_search)
         return _follow(aws, job, LogTailer(log) if isinstance(log, JobLog) else log, 1 if node else job.nodes or 1)
 
-    yield from _as_allowed(follow)
+    yield from _search_or_read_streams(follow)
 
 
-def _as_allowed(read: Callable[[bool], Iterator[_Line]]) -> Iterator[_Line]:
+def _search_or_read_streams(read: Callable[[bool], Iterator[_Line]]) -> Iterator[_Line]:
     """By search, or else stream by stream. A denial midway ends it, as beginning again would repeat lines."""
     has_begun = False
     for may_search in (True, False):
@@ -83,7 +83,7 @@ def _newest(
     aws: Aws, job: Description, node: str | None, containing: Sequence[str], tail: Tail, may_search: bool
 ) -> list[LogEvent]:
     """The events that hold the tail, oldest first."""
-    expected = tail.count + _SPARE_EVENTS
+    expected = tail.count + _EXTRA_EVENTS
     if may_search and tail.without and not containing:
         log = JobLog(aws, job.name, node, start=_start_of(job), without=tail.without)
         if found := _take_tail(log.newest_first(expected), tail):  # AWS documents no pattern that only excludes
@@ -104,28 +104,28 @@ def _take_tail(newest_first: Iterable[LogEvent], tail: Tail) -> list[LogEvent]:
     return [entry[-1] for entry in sorted(kept)]
 
 
-def _follow(aws: Aws, job: Description, follower: LogTailer | JobStreams, nodes: int) -> Iterator[LogLine | None]:
-    sign_offs: dict[str, str | None] = {}  # by node, the state that its last line gave
-    last_news = last_answer = time.monotonic()
+def _follow(aws: Aws, job: Description, tailer: LogTailer | JobStreams, nodes: int) -> Iterator[LogLine | None]:
+    final_states: dict[str, str | None] = {}  # by node, the state that its last line gave
+    last_activity = last_success = time.monotonic()
     while True:
         began = time.monotonic()
         try:
             if job.state not in FINAL_STATES:
-                job, last_news = describe(describe_job(aws, job.name)), began
-            for line in _lines(follower.poll()):
-                sign_offs[line.node] = _sign_off(line)
+                job, last_activity = describe(describe_job(aws, job.name)), began
+            for line in _lines(tailer.poll()):
+                final_states[line.node] = _final_state(line)
                 yield line
-                last_news = time.monotonic()
-            signed_off = sum(state == job.state for state in sign_offs.values()) >= nodes
-            if job.state in FINAL_STATES and (signed_off or began - last_news >= LATE_LINE_SECONDS):
-                yield from _lines(follower.finish())
+                last_activity = time.monotonic()
+            all_ended = sum(state == job.state for state in final_states.values()) >= nodes
+            if job.state in FINAL_STATES and (all_ended or began - last_activity >= LATE_LINE_SECONDS):
+                yield from _lines(tailer.finish())
                 return
             yield None
-            last_answer = time.monotonic()
+            last_success = time.monotonic()
         except AwsError as error:
             if error.kind == "denied":
                 raise
-            if not error.transient or time.monotonic() - last_answer > OUTAGE_SECONDS:
+            if not error.transient or time.monotonic() - last_success > OUTAGE_SECONDS:
                 raise _lost_track(job, error) from error
         time.sleep(max(0, began + POLL_SECONDS - time.monotonic()))
 
@@ -136,7 +136,7 @@ def _lines(events: Iterable[LogEvent]) -> Iterator[LogLine]:
             yield LogLine(event.node, event.time / 1000, plain_text(text))
 
 
-def _sign_off(line: LogLine) -> str | None:
+def _final_state(line: LogLine) -> str | None:
     event = Event.from_line(line.text)
     return str(event.data.get("state")) if event and event.kind == "ended" else None
 

@@ -40,11 +40,11 @@ def release_faulty_pools(aws: Aws, submission: Submission, progress: Progress) -
             continue
         if is_own:
             progress(f"releasing the warm pool of {name}, which failed with {verdict.cause}", 0, None)
-            trouble = _release(aws, name)
+            problem = _release(aws, name)
         else:
-            trouble = f"it was not submitted from here, so its warm pool is left; `{release_command(name)}` ends it"
-        if trouble:
-            progress(f"warning: this job may get the instances that {name} failed on: {trouble}", 0, None)
+            problem = f"it was not submitted from here, so its warm pool is left; `{release_command(name)}` ends it"
+        if problem:
+            progress(f"warning: this job may get the instances that {name} failed on: {problem}", 0, None)
 
 
 def _blames_a_machine(verdict: Verdict) -> bool:

@@ -7,7 +7,7 @@ from tests.support.command import write_job
 from tests.support.interruptions import TORCHLESS
 
 
-def said_by_node(folder, script, **keys):
+def printed_by_node(folder, script, **keys):
     run = submit(load_job(write_job(folder, script, **keys)), on="local")
     assert run.wait().state == "completed", [line.text for line in run.logs()]
     return [(line.node, json.loads(line.text.partition("SAID ")[2])) for line in run.logs() if "SAID " in line.text]
@@ -28,7 +28,7 @@ def test_variables_are_filled_from_the_nodes_own_in_every_step(tmp_path):
         "TYPED": "$$ $x",
     }
     seen = ["/opt/tools/bin", True, "algo-1/0${x}", "algo-1/0${x} $$ $${env.PLAIN} $PLAIN", "$$ $x"]
-    assert said_by_node(tmp_path, script, env=env, prepare="train.py", finalize="train.py") == [("algo-1", seen)] * 3
+    assert printed_by_node(tmp_path, script, env=env, prepare="train.py", finalize="train.py") == [("algo-1", seen)] * 3
 
 
 def test_only_the_chosen_instance_group_trains_together(tmp_path):
@@ -43,5 +43,5 @@ def test_only_the_chosen_instance_group_trains_together(tmp_path):
     chosen = {"sagemaker_distribution_instance_groups": ["trainers"]}
     raw = {"ResourceConfig": {"InstanceGroups": groups}}
     trainers = [["algo-2", "algo-3"], "ml.g5.xlarge"]
-    said = dict(said_by_node(tmp_path, script, env=TORCHLESS, hyperparameters=chosen, sagemaker=raw))
-    assert said == {"algo-1": [["algo-1"], "ml.c5.xlarge"], "algo-2": trainers, "algo-3": trainers}
+    printed = dict(printed_by_node(tmp_path, script, env=TORCHLESS, hyperparameters=chosen, sagemaker=raw))
+    assert printed == {"algo-1": [["algo-1"], "ml.c5.xlarge"], "algo-2": trainers, "algo-3": trainers}

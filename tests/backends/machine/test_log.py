@@ -23,10 +23,10 @@ def test_a_tail_is_the_end_of_the_whole_log_under_every_filter(folder):
     assert list(tail(folder, 3)) == []
     texts = itertools.cycle(["[rank 1] é", "[rank 11] algo-1 is [rank 1]", "@orchestrator {}", "", "[rank 1]"])
     lines = [f"{number}.0 algo-{(1, 2, 11)[number % 3]} {next(texts)}\n" for number in range(40)]
-    folder.log.write_text("".join(lines[:35]) + "torn\n\n" + "".join(lines[35:]) + "41.0 algo-1 [rank 1] unfinis")
+    folder.log.write_text("".join(lines[:35]) + "partial\n\n" + "".join(lines[35:]) + "41.0 algo-1 [rank 1] unfinis")
     for count, node, rank, events in itertools.product((0, 1, 7, 99), (None, "algo-1"), (None, 1), (True, False)):
-        whole = list(choose(log.read_log(folder, node, False), rank, events))
-        assert list(tail(folder, count, node, rank, events)) == whole[max(0, len(whole) - count) :]
+        all_lines = list(choose(log.read_log(folder, node, False), rank, events))
+        assert list(tail(folder, count, node, rank, events)) == all_lines[max(0, len(all_lines) - count) :]
 
 
 @pytest.mark.parametrize("filters", [{}, {"node": "algo-2"}, {"rank": 1}])

@@ -268,15 +268,15 @@ def test_a_name_is_taken_once_even_by_two_at_a_time(tmp_path):
 
 
 def test_a_record_from_another_release_or_a_damaged_one_hides_no_other_run(tmp_path):
-    runs = [scripted_run(tmp_path, "", name, nodes=1) for name in ("extended", "later", "torn")]
+    runs = [scripted_run(tmp_path, "", name, nodes=1) for name in ("extended", "later", "truncated")]
     for run in runs:
         run.wait()
-    extended, later, torn = (RunFolder.named(run.name).path / "run.json" for run in runs)
+    extended, later, truncated = (RunFolder.named(run.name).path / "run.json" for run in runs)
     extended.write_text(json.dumps({**json.loads(extended.read_text()), "new": 1}))
     later.write_text(json.dumps({**json.loads(later.read_text()), "version": 99}))
-    torn.write_text(torn.read_text()[:40])
+    truncated.write_text(truncated.read_text()[:40])
     assert [run.name for run in list_runs("local")] == ["extended"]
-    for name, message in (("later", "upgrade"), ("torn", "damaged")):
+    for name, message in (("later", "upgrade"), ("truncated", "damaged")):
         with pytest.raises(OrchestratorError, match=message):
             attach(name)
 

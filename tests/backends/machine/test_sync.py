@@ -66,7 +66,7 @@ def test_a_delete_overtakes_the_upload_before_it_and_a_stop_flushes_nothing(node
     assert stored() == {}
 
 
-def test_uploads_land_in_no_order_but_soon(node, stored):
+def test_uploads_finish_in_no_order_but_soon(node, stored):
     one, names = node(), [f"step-1/{number:04}" for number in range(200)]
     one.write(dict.fromkeys(names, "x"))
     one.step()
@@ -76,7 +76,7 @@ def test_uploads_land_in_no_order_but_soon(node, stored):
     assert sorted(stored()) == names
 
 
-def test_half_a_file_is_uploaded_and_only_the_whole_is_marked(node, stored):
+def test_a_partial_file_is_uploaded_and_only_the_complete_one_is_marked(node, stored):
     one = node()
     with (one.folder / "last.pt").open("w") as file:
         print("ha", end="", file=file, flush=True)

@@ -95,7 +95,7 @@ def test_a_damaged_archive_leaves_what_was_there(download, tmp_path, damage):
     assert files(tmp_path) == {"in/here/model/model.pt": b"earlier"}
 
 
-def test_ctrl_c_leaves_no_half_file(download, tmp_path):
+def test_ctrl_c_leaves_no_partial_file(download, tmp_path):
     def interrupt(label, done, total):
         if done > 1 << 20:
             raise KeyboardInterrupt

@@ -21,7 +21,7 @@ def texts(lines):
 
 
 @pytest.mark.parametrize("obeys_filters", [True, False])
-def test_complete_and_in_order_through_every_trouble(account, backend, obeys_filters):
+def test_complete_and_in_order_through_every_fault(account, backend, obeys_filters):
     account.add_job("job", nodes=11)
     assert list(backend.logs("job")) == []
     account.logs.page_events, account.logs.empty_pages, account.logs.obeys_filters = 5, True, obeys_filters
@@ -55,7 +55,7 @@ def test_a_filter_keeps_the_rest_of_a_huge_log_on_the_server(account, backend):
     assert len(account.server.calls_of("FilterLogEvents")) == 2
 
 
-def test_following_outlasts_an_outage_and_waits_for_lines_that_land_after_the_job(account, backend, monkeypatch):
+def test_following_outlasts_an_outage_and_waits_for_lines_that_arrive_after_the_job(account, backend, monkeypatch):
     monkeypatch.setattr(logs, "LATE_LINE_SECONDS", 2)
     job = account.add_job("job", nodes=2)
     job.state["CreationTime"] -= 7200
@@ -73,7 +73,7 @@ def test_following_outlasts_an_outage_and_waits_for_lines_that_land_after_the_jo
     assert texts(shown) == {"algo-1": ["first", "late"]}
 
 
-def test_following_ends_at_once_when_every_node_has_signed_off(account, backend, monkeypatch):
+def test_following_ends_at_once_when_every_node_has_logged_its_end(account, backend, monkeypatch):
     monkeypatch.setattr(logs, "LATE_LINE_SECONDS", 1e6)
     account.add_job("job", nodes=2).enter("Completed")
     waiting = ["algo-1", "algo-2"]
@@ -181,9 +181,9 @@ def test_a_tail_of_any_length_is_the_end_of_the_whole_log(account, may_search, n
     for number in range(20):
         text = "two\nlines" if number == 18 else f"{EVENT_PREFIX}{{}}" if number % 3 == 1 else str(number)
         account.logs.put(f"job/algo-1-{number // 10}", text, created + number // 5)
-    whole = list(run.logs())
+    all_lines = list(run.logs())
     for count in (0, 1, 6, 20_000):
-        assert list(run.logs(tail=count)) == whole[max(0, len(whole) - count) :]
+        assert list(run.logs(tail=count)) == all_lines[max(0, len(all_lines) - count) :]
 
 
 @pytest.mark.parametrize("count", [0, 2])

@@ -60,7 +60,7 @@ def verb(*arguments, exits=0):
 
 
 @pytest.mark.heavy
-def test_the_whole_life_of_a_job_is_granted(account, world, tmp_path, monkeypatch):
+def test_every_call_for_a_job_is_granted(account, world, tmp_path, monkeypatch):
     monkeypatch.setattr(logs, "POLL_SECONDS", 0.2)
     secret = f"{'AmazonSageMaker-' if world else 'orchestrator/'}{account.bucket}"
     account.client("secretsmanager").create_secret(Name=secret, SecretString="seven!!")
@@ -129,8 +129,8 @@ def test_in_studio_each_check_that_is_refused_costs_one_line(account, tmp_path):
     account.as_in_studio()
     account.runs_jobs = False
     job = write_job(tmp_path, "", instance="ml.m5.large")
-    said = run_verb("submit", job, "-d", *account.settings).stderr.splitlines()
-    assert account.jobs and [line for line in said if "denied" in line] == [
+    printed = run_verb("submit", job, "-d", *account.settings).stderr.splitlines()
+    assert account.jobs and [line for line in printed if "denied" in line] == [
         "warning: the quotas could not be checked: access denied for servicequotas:ListServiceQuotas",
         "warning: the price is not known: access denied for pricing:GetProducts",
     ]

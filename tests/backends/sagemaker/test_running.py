@@ -81,17 +81,17 @@ def test_logs_and_status_span_a_spot_interruption_or_a_retry(account, tmp_path, 
     job = write_job(tmp_path, WAITS_TO_BE_INTERRUPTED, instance="ml.m5.large", nodes=2, **keys)
     run = submit(load_job(job, account.settings[1::2]))
     command = [sys.executable, "-m", "orchestrator", "logs", run.name, "-f"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as follower:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as logs_process:
         wait_for(lambda: sum("from nothing" in line.text for line in run.logs()) == 2)
         (account.runners[run.name].hosts[0].root / "input/data/may-save").touch()
         wait_for(lambda: {"step.txt", ".orchestrator/state.json"} <= run.backend.checkpoints(run.name).keys())
         (account.jobs[run.name].interrupt if spot else account.jobs[run.name].break_down)()
-        followed = follower.communicate()[0]
+        followed = logs_process.communicate()[0]
 
-    assert follower.returncode == 0, followed
+    assert logs_process.returncode == 0, followed
     for rank in (0, 1):
-        said = re.findall(rf"rank {rank}\W+(starting from nothing|going on from step 7)", followed)
-        assert said == ["starting from nothing", "going on from step 7"]
+        printed = re.findall(rf"rank {rank}\W+(starting from nothing|going on from step 7)", followed)
+        assert printed == ["starting from nothing", "going on from step 7"]
     status = orchestrator_json("status", run.name)
     assert (status["state"], status["attempts"], status["verdict"]) == ("completed", 2, None)
     assert ("Interrupted" in [phase.name for phase in run.describe().phases]) == spot

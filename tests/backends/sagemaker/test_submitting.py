@@ -86,11 +86,11 @@ def test_an_input_that_the_role_may_not_read_names_the_fix(account, job):
         submit(job())
 
 
-def test_python_callers_hear_the_warnings(account, job):
+def test_python_callers_get_the_warnings(account, job):
     account.server.fail("ListServiceQuotas", DENIED)
-    heard = []
-    submit(job(max_wait="2d"), progress=lambda label, done, total: heard.append(label))
-    first, second = (label for label in heard if label.startswith("warning: "))
+    labels = []
+    submit(job(max_wait="2d"), progress=lambda label, done, total: labels.append(label))
+    first, second = (label for label in labels if label.startswith("warning: "))
     assert "max_wait has no effect" in first and "the quotas could not be checked" in second
 
 
@@ -193,11 +193,11 @@ def test_a_pool_is_released_only_if_the_job_could_get_a_machine_that_was_blamed(
 
 
 def test_the_pool_of_a_colleague_who_shares_the_role_is_named_and_left_alone(account, job):
-    theirs, heard = failed_with_a_pool(account, job, "[node-lost] algo-1 stopped answering"), []
+    theirs, labels = failed_with_a_pool(account, job, "[node-lost] algo-1 stopped answering"), []
     notes.forget_region(theirs.name)
-    submit(job(), progress=lambda label, done, total: heard.append(label))
+    submit(job(), progress=lambda label, done, total: labels.append(label))
     assert not account.server.calls_of("UpdateTrainingJob")
-    assert sum(f"--training-job-name {theirs.name} " in label for label in heard if "warning" in label) == 1
+    assert sum(f"--training-job-name {theirs.name} " in label for label in labels if "warning" in label) == 1
 
 
 def test_a_job_that_may_not_be_described_does_not_hide_a_faulty_pool(account, job):
@@ -213,14 +213,14 @@ def test_a_job_that_may_not_be_described_does_not_hide_a_faulty_pool(account, jo
 @pytest.mark.parametrize("denied", [None, "UpdateTrainingJob", "ListTrainingJobs"])
 def test_resuming_releases_a_faulty_pool_or_says_in_one_line_that_it_cannot(account, job, denied):
     account.as_in_the_stack()
-    failed, heard = failed_with_a_pool(account, job, "[node-lost] algo-1 stopped answering"), []
+    failed, labels = failed_with_a_pool(account, job, "[node-lost] algo-1 stopped answering"), []
     prefix = account.jobs[failed.name].request["CheckpointConfig"]["S3Uri"].split("/", 3)[3]
     account.s3.put_object(Bucket=account.bucket, Key=f"{prefix}last.pt", Body=b"1")
     account.submitter.statements.append(deny(f"sagemaker:{denied}"))
     notes.forget_region(failed.name)  # as on another machine
-    failed.resume(progress=lambda label, done, total: heard.append(label))
+    failed.resume(progress=lambda label, done, total: labels.append(label))
     assert account.jobs[failed.name].pool == ("Reused" if denied else "Terminated")
-    assert sum("warning" in label and "access denied" in label for label in heard) == bool(denied)
+    assert sum("warning" in label and "access denied" in label for label in labels) == bool(denied)
 
 
 def test_a_check_without_permission_warns_but_expired_credentials_stop(account, job):
@@ -329,9 +329,9 @@ def test_role_and_bucket_come_from_the_stack(account, job):
     request = Launch.of(unset, "sagemaker").submission.request
     assert request["RoleArn"] == outputs["RoleArn"]
     assert request["OutputDataConfig"]["S3OutputPath"].startswith("s3://of-stack/")
-    heard = []
-    Launch.of(job(region="eu-west-3", role=None), "sagemaker", progress=lambda label, done, total: heard.append(label))
-    assert "may write only to of-stack" in heard[0]
+    labels = []
+    Launch.of(job(region="eu-west-3", role=None), "sagemaker", progress=lambda label, done, total: labels.append(label))
+    assert "may write only to of-stack" in labels[0]
     with pytest.raises(UsageError, match="setup --vpc"):
         Launch.of(job(region="eu-west-3", vpc=True), "sagemaker")
 

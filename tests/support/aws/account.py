@@ -21,7 +21,7 @@ from tests.support.aws.permissions import ACCOUNT, PRINCIPALS, Principal, author
 from tests.support.aws.policies import SAGEMAKER_FULL_ACCESS, allow, stack_policies
 from tests.support.aws.runner import Runner
 from tests.support.aws.server import Server
-from tests.support.aws.training import Training
+from tests.support.aws.training import TrainingApi
 
 _STOOD_IN = ("SAGEMAKER", "CLOUDWATCH_LOGS", "SERVICE_QUOTAS", "PRICING")
 
@@ -74,7 +74,7 @@ class Account:
         self.env |= {"AWS_EC2_METADATA_DISABLED": "true"}
         self.s3 = self.client("s3")
         self.role_s3 = self.client("s3", key=self.role_key)  # for what SageMaker itself does in a job's name
-        self.training = Training(self.role_s3, self.execution_role, self.catalog, self.region, self._run)
+        self.training = TrainingApi(self.role_s3, self.execution_role, self.catalog, self.region, self._run)
         self.jobs = self.training.jobs
         self.server = Server(authorize, self.training, self.logs, self.catalog)
         self.env |= {f"AWS_ENDPOINT_URL_{service}": self.server.url for service in _STOOD_IN}

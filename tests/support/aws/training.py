@@ -95,7 +95,7 @@ class TrainingJob:
         return self.status != "Failed"
 
 
-class Training:
+class TrainingApi:
     def __init__(self, s3, role, catalog, region, on_create):
         self.jobs = {}
         self.page_jobs = 100

@@ -49,7 +49,7 @@ class LocalJob:
         shares = share_gpus(visible_gpus(), len(self._layouts), procs_per_node)
         ranks = len(shares) * (procs_per_node or len(shares[0]) or 1)
         environment = {
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(_threads_each(ranks)),
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(_threads_per_rank(ranks)),
             **self._folder.request.get("Environment", {}),
             "TRAINING_JOB_NAME": name,
             "TRAINING_JOB_ARN": f"arn:aws:sagemaker:us-east-1:000000000000:training-job/{name}",
@@ -76,7 +76,7 @@ class LocalJob:
                 self._exit_codes.setdefault(host, process.returncode)
         return [host for host in self._processes if host not in self._exit_codes]
 
-    def awake(self) -> list[str]:
+    def unfrozen(self) -> list[str]:
         """Neither frozen by an order, nor stopped by someone's signal."""
         return [
             host
@@ -94,9 +94,9 @@ class LocalJob:
         self._nodes.signal(host, signum, pid)
 
     def terminate(self) -> None:
-        awake = self.awake()
+        unfrozen = self.unfrozen()
         for host in self.running():
-            if host not in awake:
+            if host not in unfrozen:
                 self.thaw(host)
             self.signal(host, signal.SIGTERM)
 
@@ -134,7 +134,7 @@ class LocalJob:
         return Verdict("node-lost", f"{host} {how} and left no failure file", advice=advice).failure_text()
 
 
-def _threads_each(ranks: int) -> int:
+def _threads_per_rank(ranks: int) -> int:
     """All nodes share this machine's cores, and each would otherwise take them all."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // ranks)
