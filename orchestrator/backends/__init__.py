@@ -1,6 +1,8 @@
-"""Where a job can run. Each backend is imported only when it is asked for."""
+"""The places where a job can run: `sagemaker`, `local` and `compose`.
 
-import importlib
+Start with `base.py`, the protocol that all three implement. `machine/` is what `local` and `compose` share.
+"""
+
 from typing import TYPE_CHECKING
 
 from orchestrator.contract.errors import UsageError
@@ -8,13 +10,20 @@ from orchestrator.contract.errors import UsageError
 if TYPE_CHECKING:
     from orchestrator.backends.base import Backend
 
-_CLASSES = {"sagemaker": "SageMakerBackend", "local": "LocalBackend", "compose": "ComposeBackend"}
-
 
 def backend_named(name: str, region: str | None = None) -> "Backend":
-    """The region matters only on SageMaker."""
-    if name not in _CLASSES:
-        raise UsageError(f"there is no backend {name!r}; choose from {', '.join(_CLASSES)}")
-    make = getattr(importlib.import_module(f"{__name__}.{name}"), _CLASSES[name])
-    backend: Backend = make(region) if name == "sagemaker" else make()
-    return backend
+    """Import and make a backend, so that a command waits for no other's imports. Only SageMaker uses the region."""
+    match name:
+        case "sagemaker":
+            from orchestrator.backends.sagemaker import SageMakerBackend
+
+            return SageMakerBackend(region)
+        case "local":
+            from orchestrator.backends.local import LocalBackend
+
+            return LocalBackend()
+        case "compose":
+            from orchestrator.backends.compose import ComposeBackend
+
+            return ComposeBackend()
+    raise UsageError(f"there is no backend {name!r}; choose from sagemaker, local, compose")

@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.backends import backend_named
 from orchestrator.backends.base import FINAL_STATES, Description, LogLine, Phase, Review, Tail
 from orchestrator.backends.home import HOME_VARIABLE, home
 from orchestrator.backends.machine import bucket
@@ -191,12 +190,6 @@ class MachineBackend(ABC):
         if is_abandoned(folder):
             collect(folder, self.nodes(folder), self.describe(name))
         return folder
-
-
-def backend_of(folder: RunFolder) -> MachineBackend:
-    backend = backend_named(folder.backend)
-    assert isinstance(backend, MachineBackend)
-    return backend
 
 
 def _folder(name: str) -> RunFolder:

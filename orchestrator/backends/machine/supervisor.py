@@ -16,8 +16,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from orchestrator.backends import backend_named
 from orchestrator.backends.base import Phase, State
-from orchestrator.backends.machine.backend import backend_of
+from orchestrator.backends.machine.backend import MachineBackend
 from orchestrator.backends.machine.files import remove_tree
 from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.backends.machine.job import LocalJob
@@ -41,7 +42,9 @@ class Supervisor:
         self._client = client
         self._description = folder.read()
         self._log = LogWriter(folder)
-        self._nodes = backend_of(folder).nodes(folder)
+        backend = backend_named(folder.backend)
+        assert isinstance(backend, MachineBackend)
+        self._nodes = backend.nodes(folder)
         self._job = LocalJob(folder, self._nodes)
         self._orders: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._setting_up = False
@@ -97,7 +100,7 @@ class Supervisor:
                 self._enter_phase("Stopping", "The time limit is reached" if self._stop_reason == "max_runtime" else "")
                 self._job.terminate()
             while not self._orders.empty():
-                self._handle_order(**self._orders.get())
+                self._handle_order(self._orders.get())
             self._log_warnings()
             time.sleep(_TICK_SECONDS)
 
@@ -107,18 +110,19 @@ class Supervisor:
                 self._description = replace(self._description, warnings=[*self._description.warnings, warning])
                 self._log.write("algo-1", tag_line(AGENT, f"warning: {warning}"))
 
-    def _handle_order(self, action: str, **details: Any) -> None:
-        if action == "interrupt":
-            self._enter_phase("Interrupted", "A simulated spot interruption wipes every disk")
-            self._job.remove()
-            self._job = LocalJob(self._folder, self._nodes)
-            self._set_up()
-        elif action == "signal":
-            self._job.signal(**details)
-        elif action == "freeze":
-            self._job.freeze(**details)
-        elif action == "thaw":
-            self._job.thaw(**details)
+    def _handle_order(self, order: dict[str, Any]) -> None:
+        match order:
+            case {"action": "interrupt"}:
+                self._enter_phase("Interrupted", "A simulated spot interruption wipes every disk")
+                self._job.remove()
+                self._job = LocalJob(self._folder, self._nodes)
+                self._set_up()
+            case {"action": "signal", "host": host, "signum": signum}:
+                self._job.signal(host, signum, order.get("pid"))
+            case {"action": "freeze", "host": host}:
+                self._job.freeze(host)
+            case {"action": "thaw", "host": host}:
+                self._job.thaw(host)
 
     def _finish(self, failure: str | None) -> None:
         self._job.remove()
