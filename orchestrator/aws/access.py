@@ -1,4 +1,4 @@
-"""What an execution role may do, and what a security group lets through."""
+"""Checks of what an execution role may do, and of what a security group lets through."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from orchestrator.aws.errors import AwsError
 
 
 def trusts_sagemaker(aws: Aws, role_arn: str) -> bool | None:
-    """None if there is no such role."""
+    """Return whether SageMaker may assume the role, or None if there is no such role."""
     try:
         role = aws.client("iam").get_role(RoleName=role_arn.rpartition("/")[2])["Role"]
     except AwsError as error:
@@ -32,7 +32,7 @@ def is_allowed(aws: Aws, role_arn: str, action: str, resource_arn: str) -> bool:
 
 
 def closed_directions(aws: Aws, group_ids: Sequence[str]) -> list[str]:
-    """`ingress` or `egress`, where none of the groups allows all traffic among the nodes that have them."""
+    """Return the directions, `ingress` or `egress`, in which no group allows all traffic among the groups' nodes."""
     groups = aws.client("ec2").describe_security_groups(GroupIds=list(group_ids))["SecurityGroups"]
 
     def opens_to_nodes(rule: Mapping[str, Any]) -> bool:

@@ -21,7 +21,7 @@ LOG_CALLS_PER_SECOND = {"FilterLogEvents": 5, "GetLogEvents": 10, "DescribeLogSt
 
 
 class Aws:
-    """The caller's credentials in one region: the one given, else the profile's."""
+    """Makes and caches clients with the caller's credentials, in the region given or else the profile's."""
 
     def __init__(self, region: str | None = None) -> None:
         self._region = region or os.environ.get("AWS_REGION") or None
@@ -30,7 +30,7 @@ class Aws:
 
     @cached_property
     def session(self) -> Any:
-        import boto3  # late, so that a dry run does not wait for it
+        import boto3  # slow to import, and a dry run does not need it
 
         with explained("reading the AWS profile"):
             session = boto3.Session(region_name=self._region)

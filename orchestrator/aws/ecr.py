@@ -17,6 +17,8 @@ _IMAGE_URI = re.compile(rf"{REGISTRY.pattern}/(?P<repository>[^:@]+)(?::(?P<tag>
 
 @dataclass(frozen=True)
 class Repository:
+    """An ECR repository."""
+
     name: str
     uri: str
     immutable_tags: bool
@@ -28,12 +30,14 @@ class Repository:
 
 @dataclass(frozen=True)
 class StoredImage:
+    """An image in ECR: the digest and media type of its manifest."""
+
     digest: str
     media_type: str | None
 
 
 def image_exists(aws: Aws, uri: str) -> bool | None:
-    """None for an image that is not in ECR. The image's own account and region are asked."""
+    """Ask the image's own account and region whether it exists. Return None if the URI is not one of ECR's."""
     parts = _IMAGE_URI.fullmatch(uri)
     if not parts:
         return None
@@ -67,13 +71,13 @@ def has_images(aws: Aws, repository: str) -> bool:
 
 
 def configuration_digest(aws: Aws, repository: str, digest: str) -> str | None:
-    """Docker's classic image store takes this for the image's id. An index has none."""
+    """Return the digest of the image's config, which Docker's classic image store uses as its id. An index has none."""
     found = aws.client("ecr").batch_get_image(repositoryName=repository, imageIds=[{"imageDigest": digest}])["images"]
     return json.loads(found[0]["imageManifest"]).get("config", {}).get("digest") if found else None
 
 
 def ensure_repository(aws: Aws, name: str) -> Repository:
-    """Looks first, so that a repository that exists needs no permission to create one."""
+    """Return the repository, and create it only if it is missing, so that using one needs no right to create one."""
     try:
         return _describe_repository(aws, name)
     except AwsError as error:
@@ -88,7 +92,7 @@ def ensure_repository(aws: Aws, name: str) -> Repository:
 
 
 def credentials(aws: Aws, host: str) -> tuple[str, str]:
-    """A user and password. One token serves every registry of its region that the caller may use."""
+    """Return a user and password for Docker. They serve every registry of the region that the caller may use."""
     parts = REGISTRY.fullmatch(host)
     response = aws.client("ecr", parts["region"] if parts else None).get_authorization_token()
     user, _, password = base64.b64decode(response["authorizationData"][0]["authorizationToken"]).decode().partition(":")

@@ -1,4 +1,4 @@
-"""botocore's failures, as one line with the cause and the fix."""
+"""Translation of botocore's exceptions into one line with the cause and the fix."""
 
 import re
 from typing import Literal
@@ -46,7 +46,7 @@ _SIGN_IN_ERRORS = (
 
 
 class AwsError(OrchestratorError):
-    """`code` and `detail` are AWS's own, and are empty when no answer came."""
+    """A failed call to AWS. `code` and `detail` are AWS's own, and are empty if there was no response."""
 
     def __init__(self, message: str, kind: AwsErrorKind, code: str = "", detail: str = "") -> None:
         super().__init__(message)
@@ -57,12 +57,15 @@ class AwsError(OrchestratorError):
 
     @property
     def brief(self) -> str:
-        """For a warning about something optional: a denial names only its action."""
+        """The message for a warning about something optional, in which a denial names only its action."""
         return str(self).partition(" (")[0] if self.kind == "denied" else str(self)
 
 
 def explain(error: Exception, action: str) -> AwsError | None:
-    """None unless it is botocore's. `action` names the call as IAM does, such as `sagemaker:CreateTrainingJob`."""
+    """Translate an exception of botocore's, and return None for any other.
+
+    `action` names the call as IAM does, such as `sagemaker:CreateTrainingJob`.
+    """
     from botocore.parsers import ResponseParserError  # slow to import
 
     if isinstance(error, exceptions.ClientError):

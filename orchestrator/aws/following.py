@@ -3,10 +3,10 @@
 CloudWatch is searched by an event's own time, and an event may arrive long after that time. So there are three reads:
 
 - the *window*, the last few seconds, on every poll;
-- a *backfill* of a node that shows in the window after a silence, before any of its new events is passed on;
+- a *backfill* of a node that shows in the window after a silence, before any of its new events is yielded;
 - a slow *audit* of everything before the window, for what the other two missed.
 
-They overlap, and a memory of the events that were passed on drops the repeats.
+They overlap, and a record of the events already yielded drops the repeats.
 """
 
 import time
@@ -26,7 +26,7 @@ REMEMBERED_MILLISECONDS, REMEMBERED_EVENTS = 600_000, 200_000
 
 
 class LogTailer:
-    """A poll that fails may simply be made again."""
+    """Yields each event of a job's log once, as it arrives. A poll that fails can be repeated."""
 
     def __init__(self, log: JobLog, clock: Callable[[], float] = time.monotonic) -> None:
         self._log = log
@@ -39,7 +39,7 @@ class LogTailer:
         self._next_audit = 0.0
 
     def poll(self) -> Iterator[LogEvent]:
-        """What has arrived since the last poll, or most of it."""
+        """Yield what has arrived since the last poll. A very late event may wait for an audit."""
         is_first = not self._window_start
         yield from self._read_window()
         if is_first:
@@ -48,7 +48,7 @@ class LogTailer:
             yield from self._continue_audit()
 
     def finish(self) -> Iterator[LogEvent]:
-        """All the rest, once nothing more is to come."""
+        """Yield all remaining events. Call it when no more will arrive."""
         for page in self._log.pages(self._seen.start):
             yield from self._emit(page.events)
 
@@ -88,6 +88,7 @@ class LogTailer:
         yield from self._seen.take_new(events)
 
     def _backfill(self, events: Iterable[LogEvent]) -> Iterator[LogEvent]:
+        """Yield the unseen events from before the window, for each of these nodes that had been silent."""
         # Nodes that were silent about equally long share a call, so that little is read twice.
         silent: dict[int, dict[str, int]] = defaultdict(dict)
         for node, stream in {(event.node, event.stream) for event in events}:
@@ -104,7 +105,7 @@ class LogTailer:
 
 
 class _Search:
-    """One search over several pages, without what arrived while it ran.
+    """One search over several pages, which defers the events that arrived while it ran.
 
     Such an event may have older neighbours on a page that was already read, and must not overtake them.
     """
@@ -129,7 +130,7 @@ class _Search:
 
 
 class _SeenEvents:
-    """The events that were passed on since `start`, as hashes by second, and how far each node has come."""
+    """The events yielded since `start`, as hashes by second, and the time of each node's last one."""
 
     def __init__(self) -> None:
         self.start = 0

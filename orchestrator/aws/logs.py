@@ -17,6 +17,8 @@ MAX_EVENTS_PER_CALL = 10_000
 
 
 class LogEvent(NamedTuple):
+    """One CloudWatch event, and the node that wrote it."""
+
     node: str
     stream: str
     time: int  # milliseconds since the epoch, as all of CloudWatch's times
@@ -27,12 +29,14 @@ class LogEvent(NamedTuple):
 
 @dataclass(frozen=True)
 class Page:
+    """The job's events in one response of CloudWatch."""
+
     events: list[LogEvent]
     time: int  # by CloudWatch's clock, rounded down to the second
 
 
 class JobLog:
-    """A job's events, by search.
+    """Searches a job's events with FilterLogEvents.
 
     `containing` asks CloudWatch for only the events that hold one of these texts, and `without` for only those that
     lack this one. Others may still come. Nothing before `start` is searched.
@@ -56,19 +60,22 @@ class JobLog:
         self._pattern = self._pattern or (f'-"{without}"' if without else "")
 
     def events(self) -> Iterator[LogEvent]:
-        """Everything that has arrived, oldest first."""
+        """Yield every event that has arrived, oldest first."""
         for page in self.pages():
             yield from page.events
 
     def newest_first(self, expected: int) -> Iterator[LogEvent]:
-        """`expected` is how many events the caller is likely to take. Where AWS refuses that order, oldest first."""
+        """Yield the events newest first, or oldest first where AWS refuses that order.
+
+        `expected` is how many events the caller is likely to take.
+        """
         query = {"startFromHead": False, "startTime": self._start, "limit": min(expected, MAX_EVENTS_PER_CALL)}
         for page in self._search(query):
             query["limit"] = MAX_EVENTS_PER_CALL
             yield from page.events
 
     def pages(self, start: int = 0, end: int | None = None, streams: Sequence[str] = ()) -> Iterator[Page]:
-        """Both ends are included. A page may be empty without being the last."""
+        """Yield the pages from `start` to `end`, both included. A page may be empty without being the last."""
         query: dict[str, Any] = {"startTime": max(start, self._start)}
         if streams:
             query["logStreamNames"] = list(streams)
@@ -112,15 +119,15 @@ class JobLog:
 
 
 def stream_prefix(job: str, node: str | None = None) -> str:
-    """It ends in a slash or a dash, so that job-1 does not get the lines of job-10."""
+    """Return the prefix of a job's or a node's streams. It ends in a slash or a dash, so job-1 excludes job-10."""
     return f"{job}/{node}-" if node and node.startswith("algo-") else f"{job}/"
 
 
 @lru_cache(maxsize=4096)
 def node_of(job: str, stream: str) -> str | None:
-    """`algo-2` of `JOB/algo-2-1798177000`. Any other name is made fit to be a file's.
+    """Return a stream's node, such as `algo-2` for `JOB/algo-2-1798177000`. Other names are made safe as file names.
 
-    None for another job's stream, and for that of the SSM agent, which remote debugging runs beside a node.
+    Return None for another job's stream, and for that of the SSM agent, which remote debugging runs beside a node.
     """
     if not stream.startswith(stream_prefix(job)) or stream.endswith("/ssm"):
         return None
@@ -131,6 +138,7 @@ def node_of(job: str, stream: str) -> str | None:
 
 
 def server_time(response: dict[str, Any]) -> int:
+    """Return the response's Date header in milliseconds, or this machine's time if it has none."""
     try:
         return int(parsedate_to_datetime(response["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp() * 1000)
     except (KeyError, ValueError):

@@ -7,7 +7,7 @@ from orchestrator.aws.clients import Aws
 
 
 def hourly_price(aws: Aws, instance: str) -> float | None:
-    """Dollars for one training instance in the caller's region. None if AWS lists no price."""
+    """Return the dollars per hour of one training instance in the caller's region, or None if AWS lists no price."""
     if aws.client("sagemaker").meta.partition != "aws":  # GovCloud has no such API, and China's gives no dollars
         return None
     # The API is served from three regions only, and each knows the prices of all.
@@ -21,7 +21,7 @@ def hourly_price(aws: Aws, instance: str) -> float | None:
 
 
 def _training_price(text: str) -> float | None:
-    """One instance type is listed once for each use: hosting, notebooks, training and so on."""
+    """Return a product's price if it is for training. An instance type is also listed for hosting and other uses."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         product = json.loads(text)
         attributes = product.get("product", {}).get("attributes", {})

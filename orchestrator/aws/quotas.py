@@ -11,6 +11,8 @@ RUN_TIME_QUOTA = "Longest run time for a training job"
 
 @dataclass(frozen=True)
 class Quota:
+    """A SageMaker quota, as Service Quotas lists it."""
+
     name: str
     code: str
     value: float
@@ -23,7 +25,7 @@ class Quota:
 
 
 def read_quotas(aws: Aws, names: Iterable[str]) -> dict[str, Quota]:
-    """The account's own values, else AWS's defaults. A quota that neither listing has is left out."""
+    """Return the account's own quotas, or else AWS's defaults. A quota that neither listing has is left out."""
     wanted = {name.lower(): name for name in names}
     found: dict[str, Quota] = {}
     client = aws.client("service-quotas")

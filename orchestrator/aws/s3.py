@@ -1,4 +1,4 @@
-"""S3: listings, a bucket's region, and an object as a stream that outlives its connection."""
+"""Reading from S3: listings, a bucket's region, and downloads that resume after a broken connection."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -13,6 +13,8 @@ OnBytes = Callable[[int, int], None]  # the bytes done, and the bytes in all
 
 @dataclass(frozen=True)
 class S3Object:
+    """One entry of a listing."""
+
     name: str  # below the prefix that was listed
     size: int
     etag: str
@@ -20,7 +22,7 @@ class S3Object:
 
 
 def split_uri(uri: str) -> tuple[str, str]:
-    """The bucket and the key."""
+    """Split an S3 URI into its bucket and key."""
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     return bucket, key
 
@@ -37,7 +39,7 @@ def list_objects(aws: Aws, uri: str, page_size: int = 1000) -> Iterator[S3Object
 
 
 def siblings_of(aws: Aws, uri: str) -> list[str]:
-    """For a folder that is named without its slash: what else starts the same way."""
+    """For a folder's URI without its final slash, return the other keys and folders that this prefix matches."""
     bucket, prefix = split_uri(uri)
     if not prefix or prefix.endswith("/"):
         return []
@@ -48,7 +50,7 @@ def siblings_of(aws: Aws, uri: str) -> list[str]:
 
 
 def bucket_region(aws: Aws, bucket: str) -> str | None:
-    """None if there is no such bucket."""
+    """Return the bucket's region, or None if there is no such bucket."""
     s3 = aws.client("s3")
     try:
         region = s3.head_bucket(Bucket=bucket).get("BucketRegion")
@@ -57,13 +59,13 @@ def bucket_region(aws: Aws, bucket: str) -> str | None:
             return None
         if error.transient:
             raise
-        region = None  # the answer to a HEAD gives no reason, and the next call's does
+        region = None  # the response to a HEAD gives no reason, and the next call's does
     region = region or s3.get_bucket_location(Bucket=bucket).get("LocationConstraint") or "us-east-1"
     return "eu-west-1" if region == "EU" else str(region)
 
 
 def open_object(aws: Aws, uri: str, on_read: OnBytes = lambda done, size: None) -> io.BufferedReader | None:
-    """None if there is no such object."""
+    """Open an object as a stream that survives broken connections, or return None if there is no such object."""
     try:
         return io.BufferedReader(_ResumingReader(aws, uri, on_read), 1 << 20)
     except AwsError as error:
@@ -88,7 +90,7 @@ def delete_object(aws: Aws, uri: str) -> None:
 
 
 class _ResumingReader(io.RawIOBase):
-    """After a broken connection, asks for the rest of the same version of the object."""
+    """Reads an object, and after a broken connection asks for the rest of the same version."""
 
     _body: Any = None
 

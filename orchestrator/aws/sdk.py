@@ -14,11 +14,13 @@ def is_installed() -> bool:
 
 
 class StudioDefaults:
+    """Finds the role and bucket that the SageMaker SDK would use."""
+
     def __init__(self, aws: Aws) -> None:
         self._aws = aws
 
     def role(self) -> str | None:
-        """The role that the caller runs as. SageMaker cannot assume a person's identity, so that gives None."""
+        """Return the role that the caller runs as, or None for a person's identity, which SageMaker cannot assume."""
         caller = self._aws.client("sts").get_caller_identity()["Arn"]
         if ":assumed-role/" not in caller or "/AWSReservedSSO_" in caller:
             return None
@@ -38,8 +40,8 @@ class StudioDefaults:
 
 
 def sdk_session(region: str) -> Any:
-    """The SDK names STS's public address itself. This session of its goes to the endpoint that the user configured."""
-    import boto3
+    """Make an SDK session that uses the configured endpoints. The SDK would name STS's public address itself."""
+    import boto3  # slow to import
 
     session = boto3.Session(region_name=region)
     make_client = session.client

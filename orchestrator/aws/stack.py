@@ -11,6 +11,8 @@ STACK_NAME = "orchestrator"
 
 @dataclass(frozen=True)
 class StackOutputs:
+    """The resources of the stack that a job uses."""
+
     role: str
     bucket: str
     repository: str  # its URI
@@ -20,7 +22,7 @@ class StackOutputs:
 
 
 def stack_outputs(aws: Aws) -> StackOutputs | None:
-    """None if the region has no finished stack."""
+    """Return the stack's outputs, or None if the region has no finished stack."""
     outputs = {entry["OutputKey"]: entry["OutputValue"] for entry in (describe_stack(aws) or {}).get("Outputs", ())}
     if not {"RoleArn", "Bucket", "RepositoryUri"} <= outputs.keys():
         return None

@@ -22,6 +22,8 @@ _NO_CHANGES = re.compile("didn't contain changes|No updates are to be performed"
 
 @dataclass(frozen=True)
 class ResourceChange:
+    """What CloudFormation would do to one resource."""
+
     action: str  # Add, Modify, Replace or Remove
     resource: str
     kind: str
@@ -29,6 +31,8 @@ class ResourceChange:
 
 @dataclass(frozen=True)
 class Proposal:
+    """The changes that would bring the stack up to date, and the function that makes them."""
+
     changes: list[ResourceChange]  # empty when the stack is up to date
     apply: Callable[[], None]  # returns when the stack is ready
 
@@ -43,7 +47,10 @@ def template() -> str:
 
 @contextmanager
 def propose(aws: Aws, parameters: Mapping[str, str]) -> Iterator[Proposal]:
-    """Parameters that are not given keep their values. A proposal that is not applied leaves nothing behind."""
+    """Yield the changes that the template and these parameters would make.
+
+    Parameters that are not given keep their values. A proposal that is not applied leaves nothing behind.
+    """
     stack = _stable_stack(aws, STACK_NAME)
     previous = {entry["ParameterKey"]: entry.get("ParameterValue", "") for entry in (stack or {}).get("Parameters", ())}
     if stack and "CreateVpc" not in previous:
@@ -108,7 +115,7 @@ def _update(aws: Aws, stack_id: str, definition: Mapping[str, Any], token: str) 
         elif _NO_CHANGES.search(reason):
             yield _NOTHING
         else:
-            raise OrchestratorError(f"CloudFormation refused the changes: {reason}; mend that and run setup again")
+            raise OrchestratorError(f"CloudFormation refused the changes: {reason}; fix that and run setup again")
     finally:
         if not executed:
             client.delete_change_set(**change_set)
@@ -124,10 +131,11 @@ def _await_success(aws: Aws, stack_id: str, token: str) -> None:
         if event["ResourceStatus"].endswith("_FAILED") and event.get("ClientRequestToken") == token
     ]
     cause = failures[-1] if failures else "its events in the CloudFormation console say why"  # the earliest
-    raise OrchestratorError(f"the stack's changes failed and were undone ({cause}); mend that and run setup again")
+    raise OrchestratorError(f"the stack's changes failed and were undone ({cause}); fix that and run setup again")
 
 
 def _stable_stack(aws: Aws, name_or_id: str) -> dict[str, Any] | None:
+    """Wait until no change is in progress, and return the stack, or None if there is none."""
     for _ in _polls():
         stack = describe_stack(aws, name_or_id)
         status = stack["StackStatus"] if stack else "DELETE_COMPLETE"

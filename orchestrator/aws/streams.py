@@ -14,28 +14,28 @@ _BY_TIME = attrgetter("time")
 
 
 class JobStreams:
-    """Reads as JobLog does and follows as Follower does, but with calls for each node, and with no filter."""
+    """Reads as JobLog does and follows as LogTailer does, but with calls for each node, and with no filter."""
 
     def __init__(self, aws: Aws, job: str, node: str | None = None, start: int = 0) -> None:
         self._client = aws.client("logs")
         self._job = job
         self._node = node
         self._start = start
-        # By stream, the time of the last event passed on, and how many had that time. A token would expire in a day.
+        # By stream, the time of the last event yielded, and how many had that time. A token would expire in a day.
         self._cursors: dict[str, tuple[int, int]] = {}
 
     def events(self) -> Iterator[LogEvent]:
-        """Everything that has arrived and was not passed on yet, oldest first."""
+        """Yield every event that has arrived and was not yielded yet, oldest first."""
         return self._unread(to_the_end=True)
 
     finish = events
 
     def poll(self) -> Iterator[LogEvent]:
-        """Ends even if lines come faster than they are read. A poll that fails may simply be made again."""
+        """Yield the new events, and end even if they come faster than they are read. A failed poll can be repeated."""
         return self._unread(to_the_end=False)
 
     def newest_first(self, expected: int) -> Iterator[LogEvent]:
-        """`expected` is how many events the caller is likely to take."""
+        """Yield the events newest first. `expected` is how many the caller is likely to take."""
         streams, _ = self._streams()
         limits = min(expected, _page_size(streams)), _page_size(streams)
         return heapq.merge(*(self._backward(*entry, *limits) for entry in streams.items()), key=_BY_TIME, reverse=True)
@@ -48,7 +48,7 @@ class JobStreams:
         )
 
     def _streams(self) -> tuple[dict[str, str], int]:
-        """The node of each stream, and CloudWatch's time."""
+        """Return the node of each stream, and CloudWatch's time."""
         query = {"logGroupName": LOG_GROUP, "logStreamNamePrefix": stream_prefix(self._job, self._node)}
         try:
             pages = list(self._client.pages("describe_log_streams", **query))
@@ -83,7 +83,7 @@ class JobStreams:
                 yield _event(node, stream, event, position := position - 1)
 
     def _pages(self, stream: str, query: dict[str, Any], token: str) -> Iterator[list[dict[str, Any]]]:
-        """An empty page is not the end; getting the same token back is."""
+        """Yield a stream's pages until the same token comes back. An empty page is not the end."""
         while True:
             response = self._client.get_log_events(logGroupName=LOG_GROUP, logStreamName=stream, **query)
             yield response["events"]
@@ -97,7 +97,7 @@ def _page_size(streams: dict[str, str]) -> int:
 
 
 def _event(node: str, stream: str, event: dict[str, Any], position: int) -> LogEvent:
-    """These events have no id, so they get one that sorts those of one millisecond in their stream's order."""
+    """Make a LogEvent. GetLogEvents gives no id, so this one sorts a millisecond's events in their stream's order."""
     return LogEvent(
         node, stream, event["timestamp"], event.get("ingestionTime", 0), f"{position:013}", event["message"]
     )

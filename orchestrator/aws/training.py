@@ -1,4 +1,4 @@
-"""SageMaker's calls on training jobs."""
+"""Creating, describing, listing and stopping SageMaker training jobs."""
 
 import time
 from itertools import islice
@@ -13,7 +13,7 @@ _LONGEST_POOL_SECONDS = 21_600
 
 
 def create_job(aws: Aws, request: dict[str, Any], nonce_variable: str) -> None:
-    """Makes exactly one job.
+    """Create exactly one job.
 
     The call has no idempotency token, so a retry may be refused because of the job that its own first try made: for
     its name, or for the quota that it uses. A nonce among the job's variables tells that job from someone else's.
@@ -52,7 +52,7 @@ def describe_job(aws: Aws, name: str) -> dict[str, Any]:
 
 
 def list_jobs(aws: Aws, limit: int) -> list[dict[str, Any]]:
-    """Newest first."""
+    """Return the summaries of the region's jobs, newest first."""
     query = {"SortBy": "CreationTime", "SortOrder": "Descending", "MaxResults": max(1, min(limit, 100))}
     return list(islice(aws.client("sagemaker").items("list_training_jobs", "TrainingJobSummaries", **query), limit))
 
@@ -66,7 +66,7 @@ def stop_job(aws: Aws, name: str) -> None:
 
 
 def jobs_with_idle_pools(aws: Aws) -> list[str]:
-    # SageMaker filters by status after it has cut a page, so only the time keeps this from paging through every job.
+    # SageMaker filters by status after it has made a page, so only the time keeps this from paging through every job.
     query = {"WarmPoolStatusEquals": "Available", "LastModifiedTimeAfter": int(time.time()) - _LONGEST_POOL_SECONDS}
     jobs = aws.client("sagemaker").items("list_training_jobs", "TrainingJobSummaries", MaxResults=100, **query)
     return [job["TrainingJobName"] for job in jobs]

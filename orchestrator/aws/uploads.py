@@ -21,13 +21,18 @@ _LATEST = "latest.v1"  # beside a channel's hashed folders; holds the name of th
 
 @dataclass(frozen=True)
 class Transfer:
+    """One object to write to S3."""
+
     source: Path | bytes | str  # text is an S3 URI, which is copied without passing through this machine
     uri: str
     size: int
 
 
 def upload_folder(aws: Aws, uri: str, files: Mapping[str, Path | bytes], on_bytes: OnBytes) -> None:
-    """Fills a folder that is named by the hash of its contents, so that a file which is there is the right one."""
+    """Upload the files that the folder lacks. It is named by its contents' hash, so a file that is there is right.
+
+    A file that is unchanged since the data set's previous version is copied within S3.
+    """
     present = _listing(aws, uri)
     missing = {name: source for name, source in files.items() if name not in present}
     if not missing:
@@ -44,15 +49,15 @@ def upload_folder(aws: Aws, uri: str, files: Mapping[str, Path | bytes], on_byte
             transfers.append(Transfer(f"{earlier_uri}{name}" if unchanged else source, uri + name, size))
         transfer(aws, transfers, on_bytes)
     except OSError as error:
-        raise OrchestratorError(f"a file could not be uploaded ({error}); mend that and submit again") from error
+        raise OrchestratorError(f"a file could not be uploaded ({error}); fix that and submit again") from error
     if is_data_set:
         bucket, key = split_uri(f"{parent}/{_LATEST}")
         aws.client("s3").put_object(Bucket=bucket, Key=key, Body=version.encode())
 
 
 def transfer(aws: Aws, transfers: list[Transfer], on_bytes: OnBytes) -> None:
-    """Stops at the first failure."""
-    from s3transfer.manager import TransferConfig, TransferManager
+    """Run the transfers in parallel, and stop at the first failure."""
+    from s3transfer.manager import TransferConfig, TransferManager  # slow to import
 
     counter = _ProgressTotal(sum(one.size for one in transfers), on_bytes)
     config = TransferConfig(
@@ -78,7 +83,7 @@ def _begin(manager: Any, one: Transfer, subscribers: Iterable[object]) -> Any:
 
 
 def _listing(aws: Aws, uri: str) -> dict[str, S3Object]:
-    """Empty for a caller who may write but not list."""
+    """Return the folder's objects by name, or nothing for a caller who may write but not list."""
     try:
         return {stored.name: stored for stored in list_objects(aws, uri)}
     except AwsError as error:
@@ -96,7 +101,7 @@ def _latest_folder(aws: Aws, parent: str) -> str | None:
 
 
 def _is_same(path: Path, size: int, stored: S3Object) -> bool:
-    """Compares S3's ETag, an MD5 of the parts' MD5s. Under KMS it is not one, and the file is simply sent."""
+    """Compare a file with an object's ETag, an MD5 of its parts' MD5s. Under KMS it is no MD5, so the file is sent."""
     if size != stored.size:
         return False
     with path.open("rb") as file:

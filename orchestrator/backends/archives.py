@@ -1,4 +1,4 @@
-"""Unpacking what a job left, which may hold anything, into one folder."""
+"""Safe unpacking of a job's results, which may hold any names and links, into one folder."""
 
 import errno
 import gzip
@@ -17,7 +17,7 @@ _BAD_NAME = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errn
 
 
 class Unpacked:
-    """Files that wait in a hidden folder until all of them are whole."""
+    """Writes files below `root`, and lists in `skipped` those that lead outside it, clash or are not files."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -48,7 +48,7 @@ class Unpacked:
         self._links[name] = target
 
     def make_links(self) -> None:
-        """Last, so that nothing is written through one. Only those that lead to something inside are kept."""
+        """Make the links, last so that nothing is written through one, and keep those that lead to something inside."""
         made = {}
         for name, target in self._links.items():
             with self._skipping(name):
@@ -87,7 +87,7 @@ class Unpacked:
         return path
 
     def _stays_inside(self, link: Path) -> bool:
-        """Both as its target is spelled, and through any other links."""
+        """Return whether the target exists below the root, both as it is spelled and through any other links."""
         target = os.readlink(link)
         readings = (os.path.normpath(link.parent / target), os.path.realpath(link))
         return all(Path(path).is_relative_to(self._root) for path in readings) and os.path.exists(link)
@@ -106,7 +106,7 @@ class Unpacked:
 
 @contextmanager
 def unpacking(folder: Path) -> Iterator[Unpacked]:
-    """On success the files join what is already in `folder`. On failure it is left as it was."""
+    """Unpack into a hidden folder, and on success move its files into `folder`, which a failure leaves as it was."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}-partial-", dir=folder.parent) as hidden:
         root = Path(hidden).resolve()

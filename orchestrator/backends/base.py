@@ -1,4 +1,4 @@
-"""The protocol that every backend speaks."""
+"""The protocol that every backend implements, and the values that it returns."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -19,7 +19,7 @@ OUTAGE_SECONDS = 900.0  # how long whoever waits for a run goes on trying to rea
 
 
 class LogDeniedError(OrchestratorError):
-    """The caller may not read the run's log, though the run itself may be well."""
+    """The caller may not read the job's log, though the job itself may be healthy."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Description:
-    """What the backend itself knows of a run. A listing fills only the fields that have no default."""
+    """What the backend itself knows of one job. A listing need fill only the fields that have no default."""
 
     name: str
     state: State
@@ -53,6 +53,8 @@ class Description:
 
 @dataclass(frozen=True)
 class LogLine:
+    """One line of a node's log."""
+
     node: str
     time: float
     text: str  # an event or tagged text, with CloudWatch's escapes undone and no control sequences
@@ -60,7 +62,7 @@ class LogLine:
 
 @dataclass(frozen=True)
 class Tail:
-    """The newest lines of a log, of those whose text `shows` accepts."""
+    """A request for the newest `count` lines of a log, of those whose text `shows` accepts."""
 
     count: int
     shows: Callable[[str], bool]
@@ -76,21 +78,21 @@ class Review:
 
 
 class CheckpointStore(Protocol):
-    """A run's checkpoint prefix. Reading or copying an object that is gone raises FileNotFoundError."""
+    """A job's checkpoint prefix. Reading or copying an object that is gone raises FileNotFoundError."""
 
     location: str  # ends in a slash
 
     def sizes(self) -> dict[str, int]:
-        """Of every object but SageMaker's markers, by its key below the prefix."""
+        """Return the size of every object but SageMaker's markers, by its key below the prefix."""
 
     def open(self, key: str, on_read: Callable[[int], None] = ...) -> IO[bytes]:
-        """A slow store tells `on_read` how many bytes it has given so far."""
+        """Open an object for reading. A slow store tells `on_read` how many bytes it has given so far."""
 
     def fingerprint(self, key: str, size: int) -> int:
-        """That of `contract.checkpoints`, for an object of this size."""
+        """Return the fingerprint that `contract.checkpoints` defines, for an object of this size."""
 
     def copy(self, source: "CheckpointStore", keys: Mapping[str, str], on_bytes: Callable[[int], None]) -> None:
-        """From a store of the same backend. `keys` maps each key here to the key there."""
+        """Copy objects from a store of the same backend. `keys` maps each key here to the key there."""
 
     def write(self, key: str, contents: bytes) -> None: ...
 
@@ -98,23 +100,29 @@ class CheckpointStore(Protocol):
 
 
 class Backend(Protocol):
-    """A method that takes a name raises NoSuchRunError for one that it does not know."""
+    """Starts and reads training jobs, on SageMaker or on this machine.
+
+    A backend deals in single jobs, never in runs of several. Every `name` is one job's name, and a name that the
+    backend does not know raises NoSuchRunError.
+    """
 
     def resolve(self, job: "Job", *, dry_run: bool, progress: Progress) -> "Target":
-        """Also builds the job's image, where it has a Dockerfile. A dry run changes nothing."""
+        """Pick the job's region, role, bucket and image, and build the image if needed. A dry run changes nothing."""
 
     def review(self, submission: "Submission") -> Review:
-        """Raises OrchestratorError for what is sure to fail."""
+        """Check a submission before it costs anything, and raise OrchestratorError for what is sure to fail."""
 
-    def stage(self, submission: "Submission", progress: Progress) -> None: ...
+    def stage(self, submission: "Submission", progress: Progress) -> None:
+        """Upload the submission's files to where its request names them."""
 
     def start(self, submission: "Submission", *, detach: bool) -> None:
-        """Makes exactly one run. Unless detached, a run on this machine ends when the calling process does."""
+        """Start exactly one job. Unless detached, a job on this machine ends when the calling process does."""
 
-    def describe(self, name: str) -> Description: ...
+    def describe(self, name: str) -> Description:
+        """Return the current state of the job of this name."""
 
     def runs(self, limit: int) -> list[Description]:
-        """Newest first."""
+        """List the backend's jobs, newest first."""
 
     def logs(
         self,
@@ -125,29 +133,29 @@ class Backend(Protocol):
         containing: Sequence[str] = (),
         tail: Tail | None = None,
     ) -> Iterator[LogLine | None]:
-        """Each line once, in order per node. Following ends with the run, and yields None whenever it has caught up.
+        """Yield each line of the job's log once, in order per node.
 
-        With `containing`, a backend may leave out the lines that hold none of these texts. With `tail`, it may leave
-        out those before the tail.
+        Following ends with the job, and yields None whenever it has caught up. With `containing`, a backend may leave
+        out the lines that hold none of these texts. With `tail`, it may leave out those before the tail.
         """
 
     def stop(self, name: str) -> None:
-        """Returns at once, and does nothing to a run that has ended."""
+        """Ask the job to stop, and return at once. A job that has ended is left as it is."""
 
     def download(self, name: str, folder: Path, progress: Progress) -> list[str]:
-        """Fills `model/` and `output/`. Returns notes for the user, such as why there is no model."""
+        """Fill `model/` and `output/` with the job's results, and return notes, such as why there is no model."""
 
     def hourly_price(self, description: Description) -> float | None:
-        """On-demand dollars for all of the run's nodes, where known."""
+        """Return the on-demand dollars per hour for all of the job's nodes, where known."""
 
     def read_staged(self, name: str, channel: str, file: str) -> bytes:
-        """A small file that was uploaded for a run."""
+        """Read a small file that was uploaded for the job."""
 
     def checkpoints(self, name: str) -> dict[str, float]:
-        """When each file reached the run's checkpoint store, by its name below the prefix."""
+        """Return when each file reached the job's checkpoint store, by its name below the prefix."""
 
     def checkpoint_store(self, name: str) -> CheckpointStore | None:
-        """None for a run whose checkpoints stay on its nodes."""
+        """Return the job's checkpoint store, or None if its checkpoints stay on its nodes."""
 
     def new_checkpoint_store(self, submission: "Submission") -> AbstractContextManager[CheckpointStore]:
-        """The empty store of a run that has not started, to be filled."""
+        """Open the empty store of a job that has not started, for the caller to fill."""

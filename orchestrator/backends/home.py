@@ -1,4 +1,4 @@
-"""The folder in which this machine keeps its runs and notes, and writing there."""
+"""The folder in which this machine keeps its runs and notes, and atomic writes to files there."""
 
 import json
 import os
@@ -22,7 +22,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_atomically(path: Path, contents: bytes) -> None:
-    """A reader sees the old contents or the new, never half."""
+    """Write a file so that a reader sees the old contents or the new, never a part."""
     partial = path.with_name(f".{uuid.uuid4().hex}")
     try:
         partial.write_bytes(contents)

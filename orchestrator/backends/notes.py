@@ -1,4 +1,4 @@
-"""What this machine remembers of SageMaker between commands. Losing it costs only a call to AWS, or a --region."""
+"""A cache of each SageMaker job's region, and of prices. Losing it costs only a call to AWS, or a --region."""
 
 import json
 import time

@@ -26,13 +26,15 @@ BASE_LABEL = "orchestrator.base-image"
 
 @dataclass(frozen=True)
 class OwnDockerfile:
+    """A recipe that builds the job's own Dockerfile."""
+
     dockerfile: Path
     context: Path
 
 
 @dataclass(frozen=True)
 class AgentOnBase:
-    """container/Dockerfile: the agent and the job's requirements on top of `base`."""
+    """A recipe that builds container/Dockerfile: the agent and the job's requirements on top of `base`."""
 
     base: str
     source: Path | None = None
@@ -43,7 +45,7 @@ Recipe = OwnDockerfile | AgentOnBase
 
 
 def recipe_for(job: Job, region: str, base: str | None = None) -> Recipe:
-    """Unless the job has a Dockerfile, the base is the one given, else the image that the job would run in."""
+    """Choose the job's Dockerfile if it has one, else ours on `base` or on the image that the job would run in."""
     image = job.image
     if isinstance(image, BuiltImage) and image.dockerfile:
         if base:
@@ -58,7 +60,7 @@ def recipe_for(job: Job, region: str, base: str | None = None) -> Recipe:
 
 
 def local_name(recipe: Recipe) -> str:
-    """Each build of a recipe takes over this name from the one before."""
+    """Return the local tag of a recipe's image. Each build takes it over from the one before."""
     return "orchestrator-build:" + hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]
 
 
@@ -76,6 +78,7 @@ def build_image(recipe: Recipe, aws: Aws, progress: Progress) -> LocalImage:
 
 
 def image_for_sagemaker(reference: str, called: str) -> LocalImage:
+    """Return a local image, and raise unless it is for SageMaker's platform. Errors name it as `called`."""
     image = local_image(reference)
     if not image:
         raise UsageError(f"Docker has no image {reference!r} on this machine; see `docker images`, or pull it first")
@@ -93,7 +96,10 @@ def our_dockerfile() -> Path:
 
 
 def _build_command() -> list[str]:
-    """Attestations turn an image into an OCI index. A builder too old to make them refuses their flags."""
+    """Return the build command, without attestations, which would turn the image into an OCI index.
+
+    A builder too old to make them refuses their flags.
+    """
     common = ["build", f"--platform={PLATFORM}"]
     buildkit = [*common, "--provenance=false", "--sbom=false", "--output=type=docker,oci-mediatypes=false"]
     return buildkit if succeeds(*buildkit, "--help") else [*common, "--force-rm"]
@@ -101,6 +107,7 @@ def _build_command() -> list[str]:
 
 @contextmanager
 def _arguments(recipe: Recipe) -> Iterator[list[str]]:
+    """Yield the recipe's arguments for `docker build`. For our Dockerfile, the context is a temporary folder."""
     if isinstance(recipe, OwnDockerfile):
         yield [f"--file={recipe.dockerfile}", str(recipe.context)]
         return
@@ -130,6 +137,7 @@ def _fill(context: Path, files: dict[str, Path | bytes]) -> None:
 
 
 def _fix(recipe: Recipe, output: str) -> str:
+    """Say how to fix a failed build."""
     base = local_image(recipe.base) if isinstance(recipe, AgentOnBase) else None
     if base and base.platform != PLATFORM:
         return f"its base is for {base.platform} on this machine, so choose one that exists for {PLATFORM}"

@@ -15,7 +15,7 @@ SHARED_MEMORY = "16gb"  # a ceiling, not a reservation; Docker's own 64 MB kills
 
 
 def node_settings(host: str) -> dict[str, Any]:
-    """What makes a container like a SageMaker node. container/compose.yaml has the same."""
+    """Return the settings that make a container like a SageMaker node. container/compose.yaml has the same."""
     return {
         "hostname": f"ip-10-0-0-{host.rpartition('-')[2]}",  # only the service's name is algo-N
         "init": False,  # the agent is PID 1
@@ -27,7 +27,7 @@ def node_settings(host: str) -> dict[str, Any]:
 def service(
     host: str, algorithm: Mapping[str, Any], root: Path, environment: Mapping[str, str], gpus: Sequence[str]
 ) -> dict[str, Any]:
-    """`algorithm` is a request's AlgorithmSpecification, and `root` the folder that becomes /opt/ml."""
+    """Return one node's service. `algorithm` is a request's AlgorithmSpecification, and `root` becomes /opt/ml."""
     entrypoint = algorithm.get("ContainerEntrypoint")
     settings = {
         **node_settings(host),
@@ -51,17 +51,19 @@ def service(
 
 
 def project_text(services: Mapping[str, Any], *, isolated: bool) -> str:
-    """Every value arrives as it is: Compose neither interpolates it nor reads it as a number."""
+    """Return the project's YAML, in which Compose neither interpolates a value nor reads it as a number."""
     project = {"services": dict(services), "networks": {"default": {"internal": isolated}}}
     return yaml.dump(project, Dumper=_Literal, sort_keys=False, width=1 << 30)
 
 
 def _mount(source: str, target: str) -> dict[str, Any]:
-    """A daemon on another machine should fail, rather than mount an empty folder of its own."""
+    """Return a bind mount that fails on another machine's daemon, which would otherwise mount an empty folder."""
     return {"type": "bind", "source": source, "target": target, "bind": {"create_host_path": False}}
 
 
 class _Literal(yaml.SafeDumper):
+    """A YAML dumper that quotes every string and escapes its dollar signs."""
+
     def represent_text(self, text: str) -> yaml.ScalarNode:
         return self.represent_scalar("tag:yaml.org,2002:str", text.replace("$", "$$"), style='"')
 

@@ -17,7 +17,7 @@ _LINES_KEPT = 15
 
 
 class DockerError(OrchestratorError):
-    """`output` is the end of what Docker printed."""
+    """A failed `docker` command. `output` is the end of what it printed."""
 
     def __init__(self, command: str, output: str) -> None:
         super().__init__(f"`docker {command}` failed: {output}")
@@ -26,6 +26,8 @@ class DockerError(OrchestratorError):
 
 @dataclass(frozen=True)
 class LocalImage:
+    """An image on this machine, as `docker image inspect` describes it."""
+
     id: str
     platform: str  # such as linux/amd64
     labels: dict[str, str]
@@ -33,7 +35,7 @@ class LocalImage:
 
 
 def docker_problem(compose: bool = False) -> str | None:
-    """Why Docker cannot be used, with the fix."""
+    """Return why Docker cannot be used, with the fix, or None if it can."""
     if not shutil.which("docker"):
         return "Docker is not installed (there is no `docker` on PATH); get it from https://docs.docker.com/get-docker/"
     try:
@@ -61,7 +63,7 @@ def require_docker(compose: bool = False) -> None:
 def docker(
     *arguments: str, stdin: str = "", environment: Mapping[str, str] | None = None, timeout: float | None = None
 ) -> str:
-    """Runs a command to its end, and returns its stdout."""
+    """Run a command to its end, and return its stdout."""
     try:
         done = subprocess.run(
             ["docker", *arguments],

@@ -23,6 +23,8 @@ _TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
 @dataclass(frozen=True)
 class Pushed:
+    """The result of a push."""
+
     uri: str  # by digest
     tag: str
     changed: bool  # False when ECR had the image already
@@ -39,7 +41,7 @@ def push_job_image(
     repository: str | None = None,
     tag: str | None = None,
 ) -> Pushed:
-    """Pushes `image`, else builds the job's. Without a job, that is the agent alone on a base."""
+    """Push `image`, or else build and push the job's. Without a job, that is the agent alone on a base."""
     _check_choices(image, base, repository, tag)
     require_docker()
     built = image_for_sagemaker(image, f"the image {image}") if image else None
@@ -65,12 +67,12 @@ def _check_choices(image: str | None, base: str | None, repository: str | None, 
 
 
 def _plain_name(job: Job | None) -> str:
-    """Fits in both a repository's name and a tag."""
+    """Return the job's name in a form that is valid both in a repository's name and in a tag."""
     return "-".join(re.findall(r"[a-z0-9]+", job.name.lower()[:64] if job else "")) or "agent"
 
 
 def _default_repository(aws: Aws, name: str, progress: Progress) -> str:
-    """Never makes a repository of the stack's name, which would fail a later `setup`."""
+    """Return the stack's repository, or else one for the job. Creating one of the stack's name would break `setup`."""
     try:
         stack = stack_outputs(aws)
     except AwsError as error:
@@ -109,7 +111,7 @@ def _push(
     try:
         with_retries(attempt, progress)
     except DockerError as error:
-        # A retry clashes with the attempt before it, if only that one's answer was lost.
+        # A retry clashes with the attempt before it, if that one succeeded and its response was lost.
         stored = ecr.find_image(aws, target.name, tag) if error_kind(error.output) == "immutable" else None
         if not (stored and is_this_image(stored)):
             raise _explain(error, target, tag) from error
@@ -146,7 +148,7 @@ def _explain(error: DockerError, target: ecr.Repository, tag: str) -> Orchestrat
             f"pushing to {target.uri} failed {ATTEMPTS} times ({detail}); check the network, Docker's proxy settings "
             "and that you may upload layers, then push again: layers that arrived are kept"
         )
-    return OrchestratorError(f"pushing to {target.uri} failed ({detail}); mend that and push again")
+    return OrchestratorError(f"pushing to {target.uri} failed ({detail}); fix that and push again")
 
 
 def _tag_clash(target: ecr.Repository, tag: str) -> OrchestratorError:

@@ -1,4 +1,4 @@
-"""Logging in to a registry, and moving images to and from it with progress and retries."""
+"""Logging in to a registry, pulling from it, and retrying Docker's transient errors."""
 
 import re
 from collections.abc import Callable
@@ -42,7 +42,10 @@ def log_in(aws: Aws, host: str) -> None:
 
 
 def log_in_to_read(text: str, aws: Aws, progress: Progress) -> None:
-    """Logs in to each ECR registry that the text names. Docker may do without: it may have the image, or a helper."""
+    """Log in to each ECR registry that the text names.
+
+    A failure is only reported, as Docker may have the image already, or a credential helper.
+    """
     for host in sorted({match[0] for match in ecr.REGISTRY.finditer(text)}):
         try:
             with_retries(partial(log_in, aws, host), progress)
@@ -63,6 +66,8 @@ def pull(reference: str, aws: Aws, progress: Progress) -> None:
 
 
 def with_retries(action: Callable[[], None], progress: Progress) -> None:
+    """Call `action`, and again with backoff while it raises a transient DockerError."""
+
     def announce(state: tenacity.RetryCallState) -> None:
         error = state.outcome and state.outcome.exception()
         progress(f"trying again after: {last_line(str(error))}", 0, None)

@@ -7,7 +7,7 @@ from orchestrator.job.requirements import ARCHIVES, links_folder, project_path, 
 
 
 def requirement_files(source: Path, requirements: str) -> dict[str, Path | bytes]:
-    """The requirements file, the files that it includes and the archives that it names, by their name in the source.
+    """Return the requirements file, the files that it includes and the archives that it names, by name in the source.
 
     A line that installs a folder, such as `-e .`, is left out: that is code, and the node installs it.
     """

@@ -1,4 +1,4 @@
-"""The follower against CloudWatch's stand-in, on a simulated clock."""
+"""LogTailer against CloudWatch's stand-in, on a simulated clock."""
 
 import heapq
 import itertools
@@ -19,7 +19,7 @@ START = 1_800_000_000_000
 
 
 class SimulatedLog:
-    """Plays the Aws object too. Each call takes a fifth of a second, during which events go on arriving."""
+    """A job's log, and the Aws object that reads it. A call takes 0.2 s, during which events go on arriving."""
 
     def __init__(self, page_events=10_000, failure_rate=0.0, seed=0):
         self.now = START

@@ -1,4 +1,7 @@
-"""`--on compose`: the job's real image, as the services algo-1..algo-N of a Docker Compose project."""
+"""`--on compose`: the job's real image, as the services algo-1..algo-N of a Docker Compose project.
+
+Start with `containers.py`, which runs the nodes. `backends/machine/` does the rest.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class ComposeBackend(MachineBackend):
+    """Runs each node as a container of the job's image. Imports are lazy, so that reading a run starts fast."""
+
     name = "compose"
 
     def image(self, job: "Job", *, dry_run: bool, progress: Progress) -> str:
@@ -32,7 +37,7 @@ class ComposeBackend(MachineBackend):
         aws = Aws(job.region)
         try:
             region = aws.region
-        except OrchestratorError:  # a rehearsal needs no AWS profile
+        except OrchestratorError:  # a run on this machine needs no AWS profile
             region = "us-east-1"
         if isinstance(job.image, BuiltImage):
             recipe = recipe_for(job, region)

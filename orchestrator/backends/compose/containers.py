@@ -29,6 +29,8 @@ os.execvp(sys.argv[1], sys.argv[1:])"""
 
 
 class Containers:
+    """The `Nodes` of the compose backend, with one container for each node."""
+
     interface = INTERFACE
 
     def __init__(self, folder: RunFolder) -> None:
@@ -70,7 +72,7 @@ class Containers:
 
     def remove(self) -> None:
         self._removed.set()
-        if self._creation:  # the daemon would finish a creation that was cut short, after we had looked
+        if self._creation:  # else the daemon could finish an interrupted creation after the listing below
             self._creation.communicate()
             self._creation = None
         with suppress(DockerError):
@@ -121,14 +123,14 @@ class Containers:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        if process.stdin:  # left open: Docker takes its end for a wish to detach
+        if process.stdin:  # left open, as Docker detaches when it is closed
             with suppress(BrokenPipeError):
                 process.stdin.write(json.dumps(secrets).encode() + b"\n")
                 process.stdin.flush()
         return process
 
     def _wait_for_first_lines(self) -> None:
-        """A signal is lost until the container runs and its PID 1 has a handler, which the agent has when it speaks."""
+        """Wait until each agent has printed a line. A signal is lost until then, as PID 1 may have no handler yet."""
         deadline = time.monotonic() + _FIRST_LINE_SECONDS
         for process in self._attached.values():
             assert process.stdout

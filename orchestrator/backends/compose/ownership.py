@@ -1,4 +1,4 @@
-"""Who owns the nodes' trees. What a container writes belongs to the image's user, who is seldom the caller."""
+"""Ownership and modes of the nodes' files. What a container writes belongs to the image's user, seldom the caller."""
 
 import os
 import stat
@@ -26,7 +26,7 @@ for tree in sys.argv[1:]:
 
 
 def open_to_containers(folder: RunFolder) -> None:
-    """Opens the trees to whichever user the image has, inside a folder that is closed to this machine's other users."""
+    """Open the trees to whichever user the image has, inside a folder that is closed to this machine's other users."""
     (folder.path if _mounts_store(folder) else folder.scratch).chmod(0o700)
     for tree in _mounted(folder):
         tree.chmod(0o777)
@@ -35,7 +35,10 @@ def open_to_containers(folder: RunFolder) -> None:
 
 
 def keep_checkpoints_open(folder: RunFolder, trees: dict[str, Path], until: threading.Event) -> None:
-    """The caller reads checkpoints and writes markers beside them, though `tempfile` lets only the owner do so."""
+    """Keep the checkpoint folders open to the caller, who reads them and writes markers, until the event is set.
+
+    What a script makes with `tempfile` is open to its owner alone.
+    """
     while not until.wait(_CHECK_SECONDS):
         for container, root in trees.items():
             if "CheckpointConfig" in folder.request and _is_closed(Layout(root).checkpoints, stat.S_IWOTH):
@@ -45,6 +48,7 @@ def keep_checkpoints_open(folder: RunFolder, trees: dict[str, Path], until: thre
 
 
 def restore_owner(folder: RunFolder, image: str) -> None:
+    """Make the caller the owner of what the containers wrote, from a container that runs as root."""
     trees = _mounted(folder)
     if any(status.st_uid != os.getuid() for tree in trees for _, status in _entries(tree)):
         source = str(folder.path).replace('"', '""')

@@ -1,4 +1,7 @@
-"""`--on local`: one agent per node on loopback, with neither Docker, root nor AWS."""
+"""`--on local`: one agent per node on loopback, with neither Docker, root nor AWS.
+
+Start with `agents.py`, which runs the nodes. `backends/machine/` does the rest.
+"""
 
 import importlib.util
 import sys
@@ -17,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class LocalBackend(MachineBackend):
+    """Runs each node as a process of this machine, with the caller's Python and torch."""
+
     name = "local"
 
     def image(self, job: "Job", *, dry_run: bool, progress: Progress) -> str:
@@ -29,6 +34,6 @@ class LocalBackend(MachineBackend):
         return review
 
     def nodes(self, folder: RunFolder) -> Nodes:
-        from orchestrator.backends.local.agents import LocalNodes
+        from orchestrator.backends.local.agents import LocalNodes  # lazy, so that reading a run starts fast
 
         return LocalNodes(folder)

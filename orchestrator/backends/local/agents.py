@@ -29,6 +29,8 @@ _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
 
 class LocalNodes:
+    """The `Nodes` of the local backend, with one agent process for each node."""
+
     interface = "lo" if _LINUX else "lo0"
 
     def __init__(self, folder: RunFolder) -> None:
@@ -108,7 +110,7 @@ class LocalNodes:
             self._leftovers.unlink(missing_ok=True)
 
     def _programs(self, specs: list[NodeSpec], write_log: Callable[[str], None]) -> dict[str, tuple[Path, list[Path]]]:
-        """Each node's Python, and the folders that lead its PATH."""
+        """Return each node's Python, and the folders that come first on its PATH."""
         own = Path(sys.executable)
         if not self._folder.plan.requirements:
             return {spec.host: (own, [own.parent]) for spec in specs}
@@ -126,7 +128,7 @@ class LocalNodes:
         return [str(python) if is_python(program) else program, *arguments]
 
     def _reserve_port(self) -> int:
-        """On Linux a bound socket keeps other runs off the port, yet lets the agent listen on it."""
+        """Return a free port. On Linux a bound socket keeps other runs off it, yet lets the agent listen on it."""
         holder = socket.socket()
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
@@ -153,7 +155,7 @@ def _process_tree(parent: psutil.Process) -> list[psutil.Process]:
 
 
 def _send(signum: int, processes: list[psutil.Process]) -> list[psutil.Process]:
-    """Returns those that it reached."""
+    """Signal the processes, and return those that the signal reached."""
     reached = []
     for process in processes:
         with suppress(psutil.Error):

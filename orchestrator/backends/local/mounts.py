@@ -31,7 +31,10 @@ def main(root: str, temporary: str, *command: str) -> None:
 
 
 def _unshare() -> None:
-    """Root needs no user namespace. Anyone else stays who they are in it, and loses its powers on exec."""
+    """Enter a new mount namespace.
+
+    Root needs no user namespace. Anyone else keeps their ids in one, and loses its capabilities on exec.
+    """
     user, group = os.geteuid(), os.getegid()
     try:
         _call("unshare", _NEW_MOUNTS)
@@ -43,7 +46,7 @@ def _unshare() -> None:
 
 
 def _make_mount_point() -> None:
-    """Covers /opt with a folder that can be written to, and puts back what was in it."""
+    """Create /opt/ml by covering /opt with a writable folder, and mounting back what was in it."""
     os.chdir(_OPT)  # relative names go on meaning what is covered
     entries = list(os.scandir())
     _mount("tmpfs", _OPT, 0)

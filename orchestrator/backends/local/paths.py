@@ -11,12 +11,14 @@ from orchestrator.contract.layout import ROOT_VARIABLE, SAGEMAKER_ROOT
 
 NAMESPACES_VARIABLE = "ORCHESTRATOR_NAMESPACES"
 
-_OPENED_BY = "opened-by-"  # and a host: the link that `audit` leaves beside the trees
+_OPENED_BY = "opened-by-"  # followed by a host, names the link that `audit` leaves beside the trees
 
 
 class NodePaths:
+    """Gives each node its tree at /opt/ml if mount namespaces work here, and otherwise warns of what differs."""
+
     def __init__(self, folder: RunFolder, root: Path, temporary: Path) -> None:
-        """Tries a namespace on one node's folders, before any node has run."""
+        """Try a namespace on one node's folders, before any node has run."""
         self._scratch = folder.scratch
         self._namespace_error = _namespace_error(root, temporary)
         self._is_resumed = any(folder.checkpoints.iterdir())
@@ -24,7 +26,7 @@ class NodePaths:
     def place(
         self, root: Path, temporary: Path, command: list[str], environment: dict[str, str]
     ) -> tuple[list[str], dict[str, str]]:
-        """The node's command and variables, given those that it would have on SageMaker."""
+        """Return the node's command and variables, given those that it would have on SageMaker."""
         if not self._namespace_error:
             variables = {"TMPDIR": str(temporary.parent), **environment, ROOT_VARIABLE: SAGEMAKER_ROOT}
             return _in_namespace(root, temporary, command), variables
@@ -54,6 +56,7 @@ class NodePaths:
 
 
 def _namespace_error(root: Path, temporary: Path) -> str | None:
+    """Return why a node cannot have a mount namespace, or None if it can."""
     if os.environ.get(NAMESPACES_VARIABLE) == "off":
         return f"{NAMESPACES_VARIABLE} is off"
     if sys.platform != "linux":

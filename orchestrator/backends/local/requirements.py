@@ -1,4 +1,4 @@
-"""Environments for a job's requirements. Each lies over the caller's, which it reads and never changes."""
+"""Virtual environments for a job's requirements. Each overlays the caller's, which it reads and never changes."""
 
 import fcntl
 import hashlib
@@ -26,7 +26,7 @@ _PIP = '#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n'
 
 
 def cached_environment(bundle: Path, requirements: str, write_log: Callable[[str], None]) -> Path:
-    """The environment that adds what the caller's lacks. pip runs only when either has changed."""
+    """Return an environment with the requirements that the caller's lacks. pip runs only if either has changed."""
     with tempfile.TemporaryDirectory(dir=bundle.parent) as unpacked:
         source = Path(unpacked)
         with tarfile.open(bundle) as archive:
@@ -41,7 +41,7 @@ def cached_environment(bundle: Path, requirements: str, write_log: Callable[[str
                 write_log(tag_line(AGENT, "waiting for another run that installs the same requirements"))
                 fcntl.flock(lock, fcntl.LOCK_EX)
             stamp, installed_over = folder / "installed-over.json", json.dumps(_callers_packages())
-            if not stamp.exists():  # new, or an install was cut short
+            if not stamp.exists():  # new, or an install was interrupted
                 make_overlay(folder)
             elif stamp.read_text() == installed_over:
                 return folder
@@ -52,7 +52,7 @@ def cached_environment(bundle: Path, requirements: str, write_log: Callable[[str
 
 
 def make_overlay(folder: Path, below: Path | None = None) -> Path:
-    """An empty environment that also sees the one below it and the caller's. Returns its Python."""
+    """Make an empty environment that also sees the one below it and the caller's, and return its Python."""
     venv.EnvBuilder(clear=True, symlinks=True).create(folder)
     visible = ([_site_packages(below)] if below else []) + _callers_sites()
     lines = [f"import site; site.addsitedir({str(path)!a})\n" for path in visible]
@@ -65,7 +65,7 @@ def make_overlay(folder: Path, below: Path | None = None) -> Path:
 
 
 def environment_key(source: Path, requirements: str) -> str:
-    """Changes with what would be installed and where, but not with comments, order or the rest of the source."""
+    """Return a hash of what would be installed and where. Comments, order and the rest of the source do not count."""
     lines = sorted(line for lines in with_includes(source / requirements).values() for line in lines)
     wheels = sorted(hashlib.sha256(wheel.read_bytes()).hexdigest() for wheel in source.rglob("*.whl"))
     identity = [ENVIRONMENT_VERSION, os.path.realpath(sys.prefix), sys.version, lines, wheels]
@@ -93,7 +93,7 @@ def _install(python: Path, source: Path, requirements: str, write_log: Callable[
             raise
     if pip.returncode:
         summary = f"pip could not install {requirements}: {error or last}"
-        advice = f"Mend {requirements}; pip's output is in the log."
+        advice = f"Fix {requirements}; pip's output is in the log."
         raise OrchestratorError(Verdict("step-failed", summary, advice=advice).failure_text())
 
 

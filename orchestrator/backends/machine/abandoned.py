@@ -15,19 +15,20 @@ from orchestrator.backends.machine.trees import copy_files, hosts_of, merge_resu
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.layout import AGENT_FILE, STOP_GRACE_SECONDS, Layout
 
-# In any other phase, the nodes' disks are being filled from the store, and may hold half a file.
+# In any other phase, the nodes' disks are being filled from the store, and may hold a partial file.
 _PHASES_AFTER_DOWNLOAD = ("Training", "Stopping", "Uploading")
 
 
 def is_abandoned(folder: RunFolder) -> bool:
+    """Return whether the supervisor died before it recorded the run's end."""
     return not folder.is_alive() and folder.read().state not in FINAL_STATES
 
 
 def collect(folder: RunFolder, nodes: Nodes, failure: Description) -> None:
-    """Ends the run as its supervisor would have, but leaves the nodes' disks. `failure` becomes its record."""
+    """End the run as its supervisor would have, but leave the nodes' disks. `failure` becomes its record."""
     layouts = {host: Layout(folder.scratch / host) for host in hosts_of(folder.request)}
     with folder.log.open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # the run's own lock would make it look alive
+        fcntl.flock(lock, fcntl.LOCK_EX)  # one collector at a time; the run's own lock would make it seem alive
         if not is_abandoned(folder):
             return
         _wait_for_agents(folder.name)
@@ -44,8 +45,8 @@ def collect(folder: RunFolder, nodes: Nodes, failure: Description) -> None:
 
 
 def _wait_for_agents(run: str) -> None:
-    """The supervisor's death sent them SIGTERM, so their scripts may be saving now."""
-    import psutil
+    """Wait for the run's agents to end. The supervisor's death sent them SIGTERM, so their scripts may be saving."""
+    import psutil  # lazy, so that reading a run starts fast
 
     deadline = time.monotonic() + STOP_GRACE_SECONDS
     own = {"TRAINING_JOB_NAME": run, HOME_VARIABLE: str(home())}  # paths tell nothing, as a node may see /opt/ml
@@ -60,7 +61,7 @@ def _wait_for_agents(run: str) -> None:
 
 
 def _newest_files(layouts: list[Layout]) -> dict[str, Path]:
-    """Without links, which the sync leaves out too."""
+    """Return the newest copy of each checkpoint file on any node, without links, which the sync leaves out too."""
     found = (file for layout in layouts for file in checkpoint_files(layout.checkpoints).items())
     files = [(name, path) for name, path in found if not path.is_symlink()]
     return dict(sorted(files, key=lambda file: file[1].stat().st_mtime_ns))

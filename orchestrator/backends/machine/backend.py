@@ -35,13 +35,17 @@ if TYPE_CHECKING:
 
 
 class MachineBackend(ABC):
+    """The `Backend` that `local` and `compose` share. It starts a supervisor for a job, and reads the job's folder."""
+
     name: str
 
     @abstractmethod
-    def image(self, job: "Job", *, dry_run: bool, progress: Progress) -> str: ...
+    def image(self, job: "Job", *, dry_run: bool, progress: Progress) -> str:
+        """Return the image that the request names, after building or pulling it if this backend runs it."""
 
     @abstractmethod
-    def nodes(self, folder: RunFolder) -> Nodes: ...
+    def nodes(self, folder: RunFolder) -> Nodes:
+        """Return what starts and removes this run's nodes."""
 
     def resolve(self, job: "Job", *, dry_run: bool, progress: Progress) -> Target:
         image = self.image(job, dry_run=dry_run, progress=progress)
@@ -186,6 +190,7 @@ class MachineBackend(ABC):
             os.close(lock)
 
     def _collected(self, name: str) -> RunFolder:
+        """Return the run's folder, after collecting the nodes' results if its supervisor died."""
         folder = _folder(name)
         if is_abandoned(folder):
             collect(folder, self.nodes(folder), self.describe(name))
@@ -199,7 +204,7 @@ def _folder(name: str) -> RunFolder:
 
 
 def _start_supervisor(folder: RunFolder, lock: int, client: int) -> None:
-    """In a session of its own, so that a signal to the client's group cannot cut its clean-up short."""
+    """Start the supervisor in its own session, so that a signal to the client's group cannot interrupt its clean-up."""
     module = "orchestrator.backends.machine.supervisor"
     with folder.supervisor_log.open("ab") as log:
         supervisor = subprocess.Popen(

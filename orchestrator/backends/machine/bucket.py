@@ -31,6 +31,7 @@ def store(upload: Upload) -> None:
 
 
 def stored_files(uri: str) -> dict[str, Path]:
+    """Return the path of each file that was staged under the URI, by its name."""
     prefix = _prefix(uri)
     try:
         listing = json.loads(prefix.with_suffix(".json").read_bytes())["files"]

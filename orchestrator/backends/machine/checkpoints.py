@@ -14,6 +14,8 @@ from orchestrator.contract.checkpoints import fingerprint
 
 
 class FolderCheckpoints:
+    """The `CheckpointStore` of a run on this machine."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.location = f"{folder}/"

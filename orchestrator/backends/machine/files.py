@@ -12,7 +12,7 @@ from orchestrator.contract.layout import IGNORED_SUFFIX
 
 
 def files_below(folder: Path) -> Iterator[tuple[str, Path]]:
-    """Files and links, by their name below the folder. Links are not followed."""
+    """Yield the files and links, with their names below the folder. Links are not followed."""
     for parent, folders, files in os.walk(folder):
         for name in files + [name for name in folders if os.path.islink(os.path.join(parent, name))]:
             path = Path(parent, name)
@@ -20,7 +20,7 @@ def files_below(folder: Path) -> Iterator[tuple[str, Path]]:
 
 
 def copy_atomically(source: Path, target: Path) -> None:
-    """Never leaves half a file under the final name. A link is copied as a link."""
+    """Copy a file without ever leaving a partial one under the final name. A link is copied as a link."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{uuid.uuid4().hex}{IGNORED_SUFFIX}")
     try:
@@ -31,7 +31,7 @@ def copy_atomically(source: Path, target: Path) -> None:
 
 
 def remove_tree(folder: Path) -> None:
-    """As much as can be removed, read-only folders included."""
+    """Remove as much of the tree as possible, read-only folders included."""
     shutil.rmtree(folder, ignore_errors=True)
     if folder.exists():
         unlock_folders(folder)
@@ -39,7 +39,7 @@ def remove_tree(folder: Path) -> None:
 
 
 def unlock_folders(folder: Path) -> None:
-    """Nothing can be moved out of a folder that a script has left read-only."""
+    """Make every folder writable, since nothing can be moved out of one that a script has left read-only."""
     with suppress(OSError):
         folder.chmod(folder.stat().st_mode | stat.S_IRWXU)
         for entry in os.scandir(folder):

@@ -21,6 +21,8 @@ RUN_VERSION = 1
 
 
 class RunFolder:
+    """The files of one run on this machine, which the client and the supervisor share."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.name = path.name
@@ -48,7 +50,7 @@ class RunFolder:
         return [cls(record.parent) for record in home().glob("runs/*/run.json")]
 
     def claim(self) -> int:
-        """Takes the name. Returns a descriptor; the run counts as alive while any process holds it."""
+        """Take the name, and return its lock's descriptor. The run counts as alive while any process holds that."""
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self._lock, os.O_CREAT | os.O_RDWR, 0o644)
         try:
@@ -105,7 +107,10 @@ class RunFolder:
         write_json(self._record, {"version": RUN_VERSION, "backend": self.backend, **asdict(description)})
 
     def order(self, action: str, **details: Any) -> None:
-        """Leaves an order for the supervisor, if there still is one."""
+        """Leave an order for the supervisor, if there still is one.
+
+        The actions are `stop` (grace), `interrupt`, `signal` (host, signum, pid), and `freeze` and `thaw` (host).
+        """
         if self.is_alive():
             with suppress(FileNotFoundError):
                 write_json(self._orders / f"{time.time_ns()}-{os.getpid()}.json", {"action": action, **details})

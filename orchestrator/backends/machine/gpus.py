@@ -17,7 +17,7 @@ def visible_gpus() -> list[str]:
 
 
 def share_gpus(gpus: list[str], nodes: int, procs_per_node: int | None) -> list[list[str]]:
-    """Equal shares, or none at all if some rank would have none: NCCL refuses two ranks on one GPU."""
+    """Give each node an equal share, or none at all if a rank would have none: NCCL refuses two ranks on one GPU."""
     per_node = len(gpus) // nodes
     if per_node < (procs_per_node or 1):
         per_node = 0

@@ -1,4 +1,4 @@
-"""One life of a run's nodes: from fresh disks until they have ended, or a spot interruption takes them."""
+"""A job's nodes on this machine, from fresh disks until they end or a spot interruption takes them."""
 
 import os
 import signal
@@ -25,6 +25,11 @@ _DRAIN_SECONDS = 10
 
 
 class LocalJob:
+    """Fills the nodes' disks, starts and watches the nodes, syncs their checkpoints and collects their results.
+
+    After a spot interruption, the supervisor makes a new one.
+    """
+
     def __init__(self, folder: RunFolder, nodes: Nodes) -> None:
         self._folder = folder
         self._nodes = nodes
@@ -36,6 +41,7 @@ class LocalJob:
         self._exit_codes: dict[str, int] = {}  # in the order in which they were seen
 
     def download(self) -> None:
+        """Make each node's tree afresh, with its inputs and the stored checkpoints, as SageMaker's Downloading does."""
         store = FolderStore(self._folder.checkpoints)
         for host, layout in self._layouts.items():
             remove_tree(layout.root)
@@ -71,13 +77,14 @@ class LocalJob:
             sync.start()
 
     def running(self) -> list[str]:
+        """Return the hosts that have not ended, and record the exit codes of the others."""
         for host, process in self._processes.items():
             if process.poll() is not None:
                 self._exit_codes.setdefault(host, process.returncode)
         return [host for host in self._processes if host not in self._exit_codes]
 
     def unfrozen(self) -> list[str]:
-        """Neither frozen by an order, nor stopped by someone's signal."""
+        """Return the running hosts that are neither frozen by an order nor stopped by someone's signal."""
         return [
             host
             for host in self.running()
@@ -116,12 +123,12 @@ class LocalJob:
             reader.join(_DRAIN_SECONDS)
 
     def upload(self) -> list[str]:
-        """Keeps model and output, and returns warnings. Checkpoints get no last flush, as AWS promises none."""
+        """Collect model and output, and return warnings. Checkpoints get no last flush, as AWS promises none."""
         errors = [f"a checkpoint file could not be synced ({sync.error})" for sync in self._syncs if sync.error]
         return [*errors[:1], *merge_results(self._layouts, self._folder.results)]
 
     def failure_reason(self) -> str:
-        """Worded as SageMaker words it."""
+        """Return why the job failed, worded as SageMaker's FailureReason."""
         failed = {host: code for host, code in self._exit_codes.items() if code}
         for host in self._layouts:
             file = self._layouts[host].failure
@@ -135,6 +142,6 @@ class LocalJob:
 
 
 def _threads_per_rank(ranks: int) -> int:
-    """All nodes share this machine's cores, and each would otherwise take them all."""
+    """Divide this machine's cores among the ranks of all nodes, each of which would otherwise take them all."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // ranks)

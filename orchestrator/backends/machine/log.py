@@ -17,6 +17,8 @@ _POLL_SECONDS = 0.1
 
 
 class LogWriter:
+    """Appends the nodes' lines to the run's log, from any thread."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._file = folder.log.open("ab", buffering=0)
         self._lock = threading.Lock()
@@ -47,10 +49,9 @@ def read_log(
 
 
 def _read_tail(file: IO[bytes], node: str | None, containing: Sequence[str], tail: Tail) -> list[LogLine]:
-    """Searches from the end, and leaves the file at the end of its last whole line."""
-    needle = (
-        containing[0] if len(containing) == 1 else f" {node} " if node else "\n"
-    ).encode()  # of a line worth parsing
+    """Search for the tail from the end, and leave the file's position after its last complete line."""
+    # Only a line that holds these bytes is worth parsing.
+    needle = (containing[0] if len(containing) == 1 else f" {node} " if node else "\n").encode()
     found: list[LogLine] = []
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:
         file.seek(start := log.rfind(b"\n", 0) + 1)
@@ -75,5 +76,5 @@ def _parse(line: bytes) -> LogLine | None:
     try:
         stamp, host, text = line.decode(errors="replace").split(" ", 2)
         return LogLine(host, float(stamp), text)
-    except ValueError:  # torn by a full disk
+    except ValueError:  # truncated by a full disk
         return None

@@ -14,7 +14,7 @@ _EMPTYING_SECONDS = 0.5
 
 
 class MarkerWriter:
-    """Each method that changes a marker returns False if it has to be called again later."""
+    """Writes and removes one node's markers. `begin` and `finish` return False if they must be called again later."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -22,14 +22,14 @@ class MarkerWriter:
         self._emptying: dict[str, float] = {}  # by top folder, until when
 
     def observe(self, modified: dict[str, int], gone: Iterable[str], new: Iterable[str], now: float) -> None:
-        """Takes in a new listing: each folder's modification time, and the files that went and came."""
+        """Take in a new scan: each folder's modification time, and the files that went and came."""
         self._modified = modified
         self._emptying |= {_top(name): now + _EMPTYING_SECONDS for name in gone}
         in_use = set(map(_top, new))
         self._emptying = {top: until for top, until in self._emptying.items() if now < until and top not in in_use}
 
     def begin(self, name: str) -> bool:
-        """A folder that we may not write to is uploaded without markers."""
+        """Mark a file as uploading. A folder that we may not write to is uploaded without markers."""
         try:
             return self._change(name, lambda path: _touch(path + UPLOADING_SUFFIX))
         except OSError:

@@ -7,12 +7,14 @@ from pathlib import Path
 
 
 class FolderStore:
+    """The `SyncTarget` that all nodes of a run on this machine upload to."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._lock = threading.Lock()
 
     def put(self, name: str, contents: Path) -> None:
-        """A file may take the name of what was a folder, and the other way round."""
+        """Move `contents` into the store. A file may take the name of what was a folder, and the other way round."""
         target = self._folder / name
         with self._lock:
             if target.is_dir():

@@ -1,6 +1,7 @@
-"""The detached process that sees one run through, as SageMaker would.
+"""The detached process that takes one run from start to end, as SageMaker would.
 
-python -m orchestrator.backends.machine.supervisor FOLDER CLIENT_PID, where a pid of 0 means no client to outlive.
+python -m orchestrator.backends.machine.supervisor FOLDER CLIENT_PID. The run is stopped when that client ends, unless
+the pid is 0.
 """
 
 import math
@@ -33,10 +34,12 @@ _FAILURE_GRACE_SECONDS = 30  # for the other nodes to end by themselves after on
 
 
 class _StoppedEarlyError(BaseException):
-    """Breaks off the copying or installing that comes before the nodes start."""
+    """Interrupts the copying or installing that comes before the nodes start."""
 
 
 class Supervisor:
+    """Takes a run through SageMaker's phases, records them in its folder, and carries out the orders left there."""
+
     def __init__(self, folder: RunFolder, client: int) -> None:
         self._folder = folder
         self._client = client
@@ -154,6 +157,7 @@ class Supervisor:
             self._folder.write(self._description)
 
     def _poll_orders(self) -> None:
+        """Queue the folder's orders for the main thread, but handle a stop here, so that it interrupts the set-up."""
         while True:
             with suppress(FileNotFoundError):  # the run is over
                 for order in self._folder.take_orders():

@@ -1,7 +1,7 @@
-"""SageMaker's checkpoint sync for one node, as bad as AWS allows it to be.
+"""SageMaker's checkpoint sync for one node, simulated with the worst behaviour that AWS allows.
 
-A delete reaches the store at once. An upload takes the file as it is, whole or not, and lands later, in no order.
-Links are left out, and what has not landed when the sync stops is lost.
+A delete reaches the store at once. An upload takes the file as it is, complete or not, and finishes later, in no order.
+Links are left out, and an upload that has not finished when the sync stops is lost.
 """
 
 import os
@@ -25,15 +25,17 @@ BYTES_PER_SECOND = 200e6  # of each file
 
 
 class SyncTarget(Protocol):
-    """What all nodes upload to. It is called from each node's thread."""
+    """The store that all nodes upload to. It is called from each node's thread."""
 
     def put(self, name: str, contents: Path) -> None:
-        """May move `contents` away."""
+        """Store a file under this name. `contents` may be moved away."""
 
     def delete(self, name: str) -> None: ...
 
 
 class _FileVersion(NamedTuple):
+    """The fields of a file's status that change when it is written or replaced."""
+
     modified: int
     size: int
     inode: int
@@ -44,6 +46,8 @@ class _FileVersion(NamedTuple):
 
 
 class _PendingUpload(NamedTuple):
+    """A copy of a file in the spool, which reaches the store at `finish_at`."""
+
     contents: Path
     version: _FileVersion  # from before it was read, so that a file that changed meanwhile is uploaded again
     finish_at: float
@@ -51,13 +55,18 @@ class _PendingUpload(NamedTuple):
 
 @dataclass
 class _FolderScan:
+    """What one pass over the checkpoint folder found."""
+
     files: dict[str, _FileVersion] = field(default_factory=dict)
     markers: list[str] = field(default_factory=list)
     folders: dict[str, int] = field(default_factory=dict)  # when each was last modified
 
 
 class CheckpointSync:
-    """Takes what the folder holds now as already stored. `spool` holds uploads on their way."""
+    """Mirrors a node's checkpoint folder to the store, in a thread.
+
+    What the folder holds at first counts as already stored. `spool` holds the pending uploads.
+    """
 
     def __init__(self, folder: Path, store: SyncTarget, spool: Path) -> None:
         spool.mkdir(parents=True, exist_ok=True)
@@ -106,7 +115,7 @@ class CheckpointSync:
         while not self._ending.wait(pause):
             worked = time.thread_time()
             self.step(time.monotonic())
-            pause = max(_TICK_SECONDS, time.thread_time() - worked)  # the nodes need the cores
+            pause = max(_TICK_SECONDS, time.thread_time() - worked)  # at most half a core, which the nodes need
 
     def _begin(self, name: str, version: _FileVersion, now: float) -> None:
         seconds = random.uniform(*LATENCY_SECONDS) + version.size / BYTES_PER_SECOND
@@ -139,6 +148,7 @@ class CheckpointSync:
 
 
 def checkpoint_files(folder: Path) -> dict[str, Path]:
+    """Return the folder's files by name, without SageMaker's markers."""
     return {name: path for name, path in files_below(folder) if not name.endswith(MARKER_SUFFIXES) and path.is_file()}
 
 

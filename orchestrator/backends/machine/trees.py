@@ -22,7 +22,7 @@ def hosts_of(request: dict[str, Any]) -> list[str]:
 
 
 def _groups_of(request: dict[str, Any]) -> list[dict[str, Any]]:
-    """As resourceconfig.json lists them. Hosts are sorted as text, which is the order that SageMaker documents."""
+    """Return the instance groups as resourceconfig.json lists them, with hosts sorted as text, as AWS documents."""
     resources, numbers = request["ResourceConfig"], count(1)
     return [
         {
@@ -35,7 +35,7 @@ def _groups_of(request: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def channel_uris(request: dict[str, Any]) -> dict[str, str | None]:
-    """None for a file system."""
+    """Return each channel's S3 URI, or None for a file system."""
     return {
         channel["ChannelName"]: channel["DataSource"].get("S3DataSource", {}).get("S3Uri")
         for channel in request.get("InputDataConfig", ())
@@ -78,7 +78,7 @@ def fill_tree(layout: Layout, host: str, request: dict[str, Any], interface: str
 
 
 def copy_files(files: Iterable[tuple[str, Path]], folder: Path) -> None:
-    """Contents only, as through S3. Links would let a node write to the original."""
+    """Copy the files' contents only, as S3 would. Links would let a node write to the original."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, source in files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -86,7 +86,7 @@ def copy_files(files: Iterable[tuple[str, Path]], folder: Path) -> None:
 
 
 def merge_results(layouts: dict[str, Layout], results: Path) -> list[str]:
-    """Moves every node's model and output. Returns warnings."""
+    """Move every node's model and output into `results`, and return warnings."""
     clashes = []
     for host, layout in layouts.items():
         # An agent that was killed has not moved its output under its own name.
@@ -102,7 +102,7 @@ def merge_results(layouts: dict[str, Layout], results: Path) -> list[str]:
 
 
 def _move_files(source: Path, target: Path) -> list[str]:
-    """Returns the names that were taken."""
+    """Move the files, and return the names of those that stayed because the target has that name already."""
     unlock_folders(source)
     return [name for name, path in list(files_below(source)) if not _move(path, target / name)]
 

@@ -1,4 +1,7 @@
-"""Runs jobs on Amazon SageMaker, and reads any training job there, whoever made it."""
+"""Runs jobs on Amazon SageMaker, and reads any training job there, whoever made it.
+
+Start with `backend.py`, whose methods lead to the other files.
+"""
 
 from orchestrator.backends.sagemaker.backend import SageMakerBackend
 

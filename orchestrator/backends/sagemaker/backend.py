@@ -33,7 +33,7 @@ _ARN = re.compile(r"arn:[a-z-]+:sagemaker:(?P<region>[a-z0-9-]+):[0-9]{12}:train
 
 
 class SageMakerBackend:
-    """Talks to one region at a time: that of the job which it last resolved or looked at."""
+    """The `Backend` for SageMaker. It uses one region at a time: that of the job it last resolved or described."""
 
     def __init__(self, region: str | None = None) -> None:
         self._given_region = region
@@ -60,7 +60,7 @@ class SageMakerBackend:
         release_faulty_pools(self._aws, submission, progress)
 
     def start(self, submission: "Submission", *, detach: bool) -> None:
-        from orchestrator.job.request.build import NONCE_VARIABLE
+        from orchestrator.job.request.build import NONCE_VARIABLE  # slow to import
 
         is_new = not notes.region_of(submission.name)
         notes.remember_region(submission.name, self._aws.region)
@@ -145,8 +145,11 @@ class SageMakerBackend:
 
 
 def _check_unchanged(upload: "Upload", since: float) -> None:
-    """A file edited at the confirmation prompt would lie under the old contents' hash, and serve later runs."""
-    from orchestrator.job.request.uploads import content_hash
+    """Raise if a file changed after it was hashed, as at the confirmation prompt.
+
+    It would be stored under the old contents' hash, and later runs would use it.
+    """
+    from orchestrator.job.request.uploads import content_hash  # only a submit needs it
 
     with suppress(OSError):
         touched = any(isinstance(file, Path) and file.stat().st_ctime >= since - 2 for file in upload.files.values())

@@ -18,6 +18,8 @@ _GONE_OR_REPLACED = ("404", "NoSuchKey", "412", "PreconditionFailed", "InvalidRa
 
 
 class S3Checkpoints:
+    """The `CheckpointStore` of a SageMaker job."""
+
     def __init__(self, aws: Aws, prefix: str) -> None:
         self._aws = aws
         self.location = prefix
@@ -54,6 +56,7 @@ class S3Checkpoints:
 
 @contextmanager
 def _as_missing_file() -> Iterator[None]:
+    """Raise FileNotFoundError for an object that was deleted or replaced while it was read."""
     from s3transfer.exceptions import S3CopyFailedError  # slow to import
 
     try:

@@ -1,4 +1,4 @@
-"""SageMaker's account of a training job, in the terms that all backends share."""
+"""Conversion of SageMaker's description of a training job to the one that all backends share."""
 
 from collections import Counter
 from datetime import datetime
@@ -29,11 +29,12 @@ _REQUEST_FIELDS = (
 
 
 def summarise(job: dict[str, Any]) -> Description:
-    """Of an entry in a listing."""
+    """Convert an entry of ListTrainingJobs."""
     return Description(job["TrainingJobName"], _state(job), job["CreationTime"].timestamp(), _end(job))
 
 
 def describe(job: dict[str, Any]) -> Description:
+    """Convert a response of DescribeTrainingJob."""
     state = _state(job)
     fleet = fleet_of(job.get("ResourceConfig", {}))
     reason = "\n".join(map(plain_text, job.get("FailureReason", "").split("\n")))
@@ -59,14 +60,14 @@ def describe(job: dict[str, Any]) -> Description:
 
 
 def fleet_of(resources: dict[str, Any]) -> Fleet:
-    """What the job runs on, or else its first choice."""
+    """Return the instances that the job runs on, or else its first choice."""
     if selected := resources.get("SelectedInstanceType"):
         return {selected: resources.get("SelectedInstanceCount") or resources.get("InstanceCount", 0)}
     return fleet_choices(resources)[0]
 
 
 def fleet_choices(resources: dict[str, Any]) -> list[Fleet]:
-    """In order of preference."""
+    """Return the sets of instances that the job may run on, in order of preference."""
     count = resources.get("InstanceCount", 0)
     if preferences := resources.get("InstancePreferences"):
         return [{one["InstanceType"]: one.get("InstanceCount") or count} for one in preferences]
@@ -78,7 +79,7 @@ def fleet_choices(resources: dict[str, Any]) -> list[Fleet]:
 
 
 def release_command(name: str) -> str:
-    """Ends that job's warm pool."""
+    """Return the AWS CLI command that ends a job's warm pool."""
     return f"aws sagemaker update-training-job --training-job-name {name} --resource-config KeepAlivePeriodInSeconds=0"
 
 
@@ -93,7 +94,7 @@ def _state(job: dict[str, Any]) -> State:
 
 
 def _end(job: dict[str, Any]) -> float | None:
-    """A job that never got its instances has no TrainingEndTime."""
+    """Return when the job ended, or None if it has not. One that never got its instances has no TrainingEndTime."""
     moment: datetime | None = job.get("TrainingEndTime") or job.get("LastModifiedTime")
     return moment.timestamp() if moment and _state(job) in FINAL_STATES else None
 

@@ -18,7 +18,7 @@ from orchestrator.contract.events import EVENT_PREFIX, Event
 from orchestrator.contract.loglines import plain_text, unescape_cloudwatch
 
 POLL_SECONDS = 1.0
-LATE_LINE_SECONDS = 10.0  # how long a log must be quiet after its job, unless every node has signed off
+LATE_LINE_SECONDS = 10.0  # how long a log must be quiet after its job, unless every node has logged its end
 _CLOCK_SLACK_SECONDS = 60
 _EXTRA_EVENTS = 200  # asked for beyond a tail's count, for those that it does not show
 
@@ -53,7 +53,7 @@ def follow_lines(
 
 
 def _search_or_read_streams(read: Callable[[bool], Iterator[_Line]]) -> Iterator[_Line]:
-    """By search, or else stream by stream. A denial midway ends it, as beginning again would repeat lines."""
+    """Read by search, or stream by stream if that is denied. A denial midway is final, as lines would repeat."""
     has_begun = False
     for may_search in (True, False):
         try:
@@ -75,14 +75,14 @@ def _log(
 
 
 def _start_of(job: Description) -> int:
-    """All jobs share one log group, in which a search without a start may give many empty pages."""
+    """Return the time to search from. All jobs share one log group, so an open start may give many empty pages."""
     return int((job.created - _CLOCK_SLACK_SECONDS) * 1000)
 
 
 def _newest(
     aws: Aws, job: Description, node: str | None, containing: Sequence[str], tail: Tail, may_search: bool
 ) -> list[LogEvent]:
-    """The events that hold the tail, oldest first."""
+    """Return the events that hold the tail, oldest first."""
     expected = tail.count + _EXTRA_EVENTS
     if may_search and tail.without and not containing:
         log = JobLog(aws, job.name, node, start=_start_of(job), without=tail.without)
@@ -92,7 +92,7 @@ def _newest(
 
 
 def _take_tail(newest_first: Iterable[LogEvent], tail: Tail) -> list[LogEvent]:
-    """Stops early only on seeing time run backwards, so it is right even if CloudWatch ignores the direction."""
+    """Pick the tail's events. Stop early only once time runs backwards, as CloudWatch may ignore the direction."""
     kept: list[tuple[int, int, str, LogEvent]] = []
     count = max(1, tail.count)  # following goes on from the oldest one
     for event in newest_first:
@@ -137,6 +137,7 @@ def _lines(events: Iterable[LogEvent]) -> Iterator[LogLine]:
 
 
 def _final_state(line: LogLine) -> str | None:
+    """Return the state in the line's `ended` event, or None for any other line."""
     event = Event.from_line(line.text)
     return str(event.data.get("state")) if event and event.kind == "ended" else None
 

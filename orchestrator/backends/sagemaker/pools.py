@@ -19,11 +19,14 @@ _POLLS = 15
 
 
 def release_faulty_pools(aws: Aws, submission: Submission, progress: Progress) -> None:
-    """Only the user's own that this job could be given. What cannot be done is a warning."""
+    """Release the user's own warm pools that a failure was blamed on, if this job could be given them.
+
+    What cannot be checked or released is a warning.
+    """
     try:
         names = training.jobs_with_idle_pools(aws)
     except AwsError as error:
-        if submission.request["ResourceConfig"].get("KeepAlivePeriodInSeconds"):  # else a pool is hardly to be had
+        if submission.request["ResourceConfig"].get("KeepAlivePeriodInSeconds"):  # else it is unlikely to get a pool
             progress(f"warning: idle warm pools could not be checked for faulty instances: {error.brief}", 0, None)
         return
     for name in names:
@@ -48,7 +51,7 @@ def release_faulty_pools(aws: Aws, submission: Submission, progress: Progress) -
 
 
 def _blames_a_machine(verdict: Verdict) -> bool:
-    """A timeout that names nodes and no rank is that of the agent's own test of the network."""
+    """Return whether an instance is at fault. A timeout that names nodes and no rank is the agent's network test."""
     is_failed_test = verdict.cause == "collective-timeout" and bool(verdict.nodes) and not verdict.ranks
     return is_failed_test or verdict.cause in MACHINE_CAUSES
 
@@ -59,7 +62,7 @@ def _could_reuse(request: dict[str, Any], job: dict[str, Any]) -> bool:
 
 
 def _release(aws: Aws, name: str) -> str | None:
-    """Returns why the pool may still be there."""
+    """End the job's warm pool, and return None, or why it may still be there."""
     try:
         training.release_pool(aws, name)
         for _ in range(_POLLS):

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class ReviewNote(NamedTuple):
+    """A problem that a check found. It stops the submission if it `blocks`, and is otherwise a warning."""
+
     text: str
     blocks: bool = True
 
@@ -54,7 +56,7 @@ def review(aws: Aws, submission: "Submission") -> Review:
 
 
 def price_of(aws: Aws, fleet: Fleet) -> float | None:
-    """On-demand dollars an hour."""
+    """Return the fleet's on-demand dollars per hour, or None if a price is not known."""
     total = 0.0
     for instance, count in fleet.items():
         price = notes.cached_price(aws.region, instance, partial(hourly_price, aws, instance))
@@ -95,7 +97,7 @@ def check_input(aws: Aws, name: str, uri: str) -> Iterator[ReviewNote]:
 
 
 def check_image(aws: Aws, image: str, request: dict[str, Any]) -> Iterator[ReviewNote]:
-    from orchestrator.job.request.images import default_image
+    from orchestrator.job.request.images import default_image  # only a submit needs it
 
     access = request["AlgorithmSpecification"].get("TrainingImageConfig", {}).get("TrainingRepositoryAccessMode")
     if not image or access == "Vpc":

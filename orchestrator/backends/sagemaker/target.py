@@ -12,7 +12,7 @@ from orchestrator.job.spec.model import BuiltImage, Job
 
 
 def resolve(aws: Aws, job: Job, *, dry_run: bool, progress: Progress) -> Target:
-    """Needs no network for a job that names its region, role and bucket, unless it has an image to push."""
+    """Return the job's target. One that names its region, role and bucket needs no network, but to push an image."""
     stack, refusal = None, None
     if not job.role or not job.bucket or job.vpc is True:
         try:
@@ -39,7 +39,7 @@ def resolve(aws: Aws, job: Job, *, dry_run: bool, progress: Progress) -> Target:
 
 
 def role_and_bucket(aws: Aws, job: Job, stack: StackOutputs | None, *, create: bool) -> tuple[str | None, str | None]:
-    """`create` lets the SDK make Studio's bucket where it is missing."""
+    """Return the role and the bucket, where known. `create` lets the SDK make Studio's bucket if it is missing."""
     role, bucket = job.role or (stack and stack.role), job.bucket or (stack and stack.bucket)
     if not (role and bucket) and sdk.is_installed() and (own_role := (studio := sdk.StudioDefaults(aws)).role()):
         return role or own_role, bucket or studio.bucket(create=create)
@@ -72,7 +72,7 @@ def _image(aws: Aws, job: Job, role: str, dry_run: bool, progress: Progress) -> 
         progress("the image is not built in a dry run, so the request holds a placeholder for it", 0, None)
         return f"{role.split(':')[4]}.dkr.ecr.{aws.region}.amazonaws.com/orchestrator:not-built-yet"
 
-    from orchestrator.images.push import push_job_image
+    from orchestrator.images.push import push_job_image  # only a job that builds its image needs Docker
 
     pushed = push_job_image(job, aws, progress)
     for warning in pushed.warnings:

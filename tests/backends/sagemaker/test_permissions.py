@@ -1,4 +1,4 @@
-"""A job's whole life, with no more rights than the stack or Studio gives."""
+"""Every call for a job, with no more rights than the stack or Studio gives."""
 
 import json
 from types import SimpleNamespace

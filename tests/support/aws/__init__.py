@@ -1,4 +1,4 @@
-"""An AWS account on loopback: moto's server, and stand-ins for what moto cannot play."""
+"""An AWS account on loopback: moto's server, and stand-ins for what moto lacks. Start with `account.py`."""
 
 from tests.support.aws.account import Account, account, no_backoff
 

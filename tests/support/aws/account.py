@@ -28,7 +28,7 @@ _STOOD_IN = ("SAGEMAKER", "CLOUDWATCH_LOGS", "SERVICE_QUOTAS", "PRICING")
 
 @pytest.fixture
 def account(monkeypatch):
-    """An Account that this process and its children talk to. This process can then look up no other host."""
+    """Yield an Account that this process and its children talk to. This process can then resolve no other host."""
     look_up = socket.getaddrinfo
 
     def loopback_only(host, *arguments, **options):
@@ -45,13 +45,13 @@ def account(monkeypatch):
 
 @pytest.fixture
 def no_backoff(monkeypatch):
-    """Retries in this process follow each other at once."""
+    """Make this process's retries follow each other at once."""
     monkeypatch.setattr(ExponentialBackoff, "delay_amount", lambda *_: 0)
     monkeypatch.setattr(tenacity.wait_random_exponential, "__call__", lambda *_: 0)
 
 
 class Account:
-    """moto is shared by a process's accounts, so each has a bucket and a repository of its own.
+    """A fake AWS account. moto is shared by a process's accounts, so each has a bucket and a repository of its own.
 
     The submitter and the execution role may do anything, until `as_in_the_stack` or `as_in_studio` is called.
     """
@@ -84,12 +84,12 @@ class Account:
 
     @property
     def settings(self):
-        """What to give `submit` so that a job file goes to this account."""
+        """The arguments that make `submit` send a job file to this account."""
         values = {"region": self.region, "role": self.role, "bucket": self.bucket}
         return [word for key, value in values.items() for word in ("--set", f"{key}={value}")]
 
     def as_in_the_stack(self, data_buckets=()):
-        """As after `setup`: the stack can be found, and each side has only its policy from the template."""
+        """Create the stack as `setup` would, and give each side only its policy from the template."""
         self._make_role()
         repository = f"{self.image.partition('/')[0]}/orchestrator"
         outputs = {"RoleArn": self.role, "Bucket": self.bucket, "RepositoryUri": repository}
@@ -101,30 +101,30 @@ class Account:
         self.submitter.statements, self.execution_role.statements = policies
 
     def as_in_studio(self):
-        """Each side has only AmazonSageMakerFullAccess. `bucket` becomes one with a name that this policy reaches."""
+        """Give each side only AmazonSageMakerFullAccess, and make `bucket` one whose name that policy covers."""
         self._make_role()
         self.bucket = f"sagemaker-{self.bucket}"
         self.s3.create_bucket(Bucket=self.bucket)
         self.submitter.statements, self.execution_role.statements = [*SAGEMAKER_FULL_ACCESS], [*SAGEMAKER_FULL_ACCESS]
 
     def denied(self):
-        """The actions that were refused to either side."""
+        """Return the actions that were refused to either side."""
         return {action for action, _ in self.submitter.denied + self.execution_role.denied}
 
     def client(self, service, region=None, key="testing"):
-        """The administrator's, unless another key is given."""
+        """Return a boto3 client with the administrator's key, unless another is given."""
         url = self.server.url if service in ("sagemaker", "logs") else moto_url()
         keys = {"aws_access_key_id": key, "aws_secret_access_key": "testing"}
         return _session().client(service, region or self.region, endpoint_url=url, **keys)
 
     def orchestrator(self, *arguments, **options):
-        """Runs the command line to its end."""
+        """Run the command line to its end."""
         command = [sys.executable, "-m", "orchestrator", *map(str, arguments)]
         options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, **options}
         return subprocess.run(command, env=os.environ | self.env, **options)
 
     def add_job(self, name, nodes=1, **fields):
-        """A job that another tool made, and that runs nothing."""
+        """Add a job that another tool made, and that runs nothing."""
         request = {
             "TrainingJobName": name,
             "AlgorithmSpecification": {"TrainingImage": self.image, "TrainingInputMode": "File"},

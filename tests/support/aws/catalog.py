@@ -15,6 +15,8 @@ DEFAULT_QUOTAS = {
 
 
 class Catalog:
+    """Answers for Service Quotas and Pricing, from `quotas` and `prices`, which a test may change."""
+
     def __init__(self):
         self.quotas = {f"filler {number} for endpoint usage": 0 for number in range(150)}
         self.quotas |= {f"{name} for {job} job usage": 16 for name in TYPES for job in ("training", "spot training")}

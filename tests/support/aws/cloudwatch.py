@@ -15,11 +15,13 @@ _YEAR_2024 = 1_704_067_200_000
 
 
 def escaped(line):
-    """As SageMaker's log agent sends a line."""
+    """Escape control characters as SageMaker's log agent does."""
     return re.sub(r"[\x00-\x1f]", lambda match: f"#{ord(match[0]):03o}", line)
 
 
 class CloudWatch:
+    """The training jobs' log group. A test adds events with `put`, and sets how paging and filters behave."""
+
     def __init__(self):
         self.now = lambda: int(time.time() * 1000)
         self.page_events = 10_000
@@ -34,7 +36,7 @@ class CloudWatch:
         self._lock = threading.Lock()
 
     def put(self, stream, message, timestamp=None):
-        """The event arrives now, whatever its timestamp."""
+        """Add an event that arrives now, whatever its timestamp."""
         with self._lock:
             event = (self.now() if timestamp is None else timestamp, next(self._numbers), self.now(), stream, message)
             bisect.insort(self._events, event)
@@ -80,7 +82,7 @@ class CloudWatch:
         return {"events": [_fields(event) for event in sorted(page)], **tokens}
 
     def _page(self, events, low, high, at, backward, query, wanted=lambda stream, message: True):
-        """Events from `low` up to but not including `high`, and where to go on if there are more."""
+        """Return the events from `low` up to but not including `high`, and where to go on if there are more."""
         if at:
             low, high = (low, tuple(at)) if backward else (tuple(at), high)
         page, room = [], 1 << 20

@@ -24,7 +24,7 @@ def moto_url():
 
 @contextmanager
 def s3_endpoint(host):
-    """Gives the URL, which also serves secrets. All of a process's moto servers hold the same things."""
+    """Yield moto's URL on a test host. It also serves secrets, and a process's moto servers share their state."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         subprocess.run([*host.enter, sys.executable, "-IS", "-c", _LISTEN], stdin=theirs, check=True)

@@ -23,6 +23,8 @@ _S3_OPTIONS = {"list-type", "prefix", "delimiter", "max-keys", "continuation-tok
 
 @dataclass
 class Principal:
+    """A user or role, with its policy and a record of what it was granted and denied."""
+
     arn: str
     statements: list  # a test may add to them
     granted: set = field(default_factory=set)  # the actions that it has used
@@ -40,14 +42,14 @@ class Principal:
 
 
 def authorize(authorization, operation, parameters):
-    """For a call to any service but S3, by its Authorization header."""
+    """Refuse a call that the signer of its Authorization header may not make. For any service but S3."""
     principal, region, service = _signer(authorization)
     for need in _needs(service, operation, parameters, region) if principal else ():
         principal.require(*need)
 
 
 def guarded(moto):
-    """moto's WSGI application behind the same checks. It also simulates a policy, which moto cannot."""
+    """Wrap moto's WSGI application in the same checks, and simulate policies, which moto cannot."""
 
     def application(environ, start_response):
         principal, _, service = _signer(environ.get("HTTP_AUTHORIZATION", ""))
@@ -70,7 +72,7 @@ def _signer(authorization):
 
 
 def _needs(service, operation, parameters, region):
-    """Each action with its resource. A call that names none needs the action on `*`."""
+    """Yield each action that a call needs, with its resource. A call that names none needs the action on `*`."""
     action, here = f"{service}:{operation}", f"arn:aws:{service}:{region}:{parameters.get('registryId', ACCOUNT)}"
     match service, parameters:
         case "sagemaker", {"TrainingJobName": name}:
@@ -110,7 +112,7 @@ def _check_s3(principal, environ):
 
 
 def _check_call(environ):
-    """Returns an answer, if it is not for moto to give."""
+    """Authorize a call, and return its response if moto cannot give one."""
     body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
     environ["wsgi.input"] = io.BytesIO(body)
     target = environ.get("HTTP_X_AMZ_TARGET")

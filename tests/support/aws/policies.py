@@ -8,7 +8,7 @@ from orchestrator.aws.stack_changes import template
 
 
 def allows(statements, action, resource, context=None):
-    """Knows only what the policies here use, and raises for anything else rather than guess."""
+    """Evaluate a policy. Only what the policies here use is known, and anything else raises."""
 
     def applies(statement):
         assert statement.keys() <= {"Sid", "Effect", "Action", "Resource", "Condition"}, statement
@@ -34,7 +34,7 @@ def listed(value):
 
 
 def stack_policies(bucket, role, region="us-east-1", data_buckets=()):
-    """The statements of the submitter policy and of the execution role, as CloudFormation would fill them in."""
+    """Return the statements of the submitter policy and the execution role, as CloudFormation fills them in."""
     account = role.split(":")[4]
     names = {name: parameter["Default"] for name, parameter in _template()["Parameters"].items()}
     names |= {"AWS::Partition": "aws", "AWS::Region": region, "AWS::AccountId": account}
@@ -84,7 +84,7 @@ def _template():
 
 
 def filled(value, names):
-    """With CloudFormation's functions worked out."""
+    """Return the value with CloudFormation's functions evaluated."""
     if isinstance(value, list):
         return [filled(member, names) for member in value]
     if not isinstance(value, dict):

@@ -28,7 +28,7 @@ _IMAGE_VARIABLES = ("HOME", "LANG", "HF_HUB_OFFLINE", "YOLO_OFFLINE", "YOLO_AUTO
 
 
 class S3Store:
-    """What the role may not do is left undone, and the job goes on."""
+    """Syncs checkpoints to S3 as the execution role. What the role may not do is left undone, and the job goes on."""
 
     def __init__(self, s3, uri):
         self._s3 = s3
@@ -46,7 +46,7 @@ class S3Store:
 
 
 class Runner(threading.Thread):
-    """A test plants a difference from AWS's documents by overriding a public method."""
+    """Runs one job in a thread. A test injects a difference from AWS's documents by overriding a public method."""
 
     def __init__(self, job, account):
         super().__init__(daemon=True)
@@ -133,7 +133,7 @@ class Runner(threading.Thread):
                 shutil.copyfileobj(self._s3.get_object(Bucket=bucket, Key=key)["Body"], file)
 
     def _serve(self, host, services):
-        """Starts the host's checkpoint sync, or opens its way to S3. Returns the variables that lead there."""
+        """Start the host's checkpoint sync, or its endpoint for S3, and return the variables that lead there."""
         if self._checkpoints and self._account.syncs_checkpoints:
             store = S3Store(self._s3, self._checkpoints)
             sync = CheckpointSync(host.root / "checkpoints", store, host.folder / "uploads")
@@ -183,7 +183,7 @@ class Runner(threading.Thread):
                 self._metrics[metric["Name"]] = {"MetricName": metric["Name"], "Value": value, "Timestamp": time.time()}
 
     def _watch(self):
-        """Waits for the containers to end, and gives the job's next phase."""
+        """Wait for the containers to end, and return the job's next phase."""
         while not self.abandoned.wait(0.2):
             if self.job.interruption_asked.is_set():
                 if self.job.gives_notice:

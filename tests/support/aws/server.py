@@ -1,4 +1,4 @@
-"""AWS's JSON protocol over HTTP, with a record of the calls and faults that a test can order."""
+"""AWS's JSON protocol over HTTP, with a record of the calls, and faults that a test can inject."""
 
 import json
 import threading
@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Refusal(Exception):
+    """An error response of AWS."""
+
     def __init__(self, code, message="", status=400):
         super().__init__(message)
         self.code, self.message, self.status = code, message, status
@@ -23,6 +25,8 @@ ANSWER_LOST = "answer lost"  # it closes after the call has had its effect
 
 @dataclass(frozen=True)
 class Call:
+    """One request that the server received."""
+
     operation: str
     parameters: dict
     region: str
@@ -30,7 +34,7 @@ class Call:
 
 
 class Server(ThreadingHTTPServer):
-    """Each service is an object with one method per operation, named as in the API."""
+    """Routes calls to the services, each an object with one method per operation, named as in the API."""
 
     daemon_threads = True
     request_queue_size = 64
@@ -45,14 +49,14 @@ class Server(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def fail(self, operation, *faults):
-        """The next calls of the operation meet these faults in turn. None lets one through."""
+        """Inject these faults into the operation's next calls, one each. None lets a call through."""
         self._faults[operation].extend(faults)
 
     def calls_of(self, operation):
         return [call for call in self.calls if call.operation == operation]
 
     def answer(self, call, authorization):
-        """None closes the connection."""
+        """Return a call's response, or None to close the connection."""
         self.calls.append(call)
         self._authorize(authorization, call.operation, call.parameters)
         faults = self._faults[call.operation]
@@ -73,6 +77,8 @@ class Server(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Decodes one request, and encodes its response or Refusal."""
+
     def do_POST(self):
         parameters = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         operation = self.headers["X-Amz-Target"].rpartition(".")[2]
@@ -96,7 +102,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def page_of(entries, parameters, size):
-    """A slice, and the fields that lead to the next one."""
+    """Return one page of the entries, and the fields that lead to the next."""
     start = int(parameters.get("NextToken", 0))
     end = start + min(size, parameters.get("MaxResults", size))
     return entries[start:end], {"NextToken": str(end)} if end < len(entries) else {}

@@ -20,7 +20,7 @@ def split(uri):
 
 
 class TrainingJob:
-    """A test moves a job that runs nothing through its phases with `enter`."""
+    """One job's state. A test moves a job that runs nothing through its phases with `enter`."""
 
     def __init__(self, request, region):
         self.request = request
@@ -74,17 +74,17 @@ class TrainingJob:
         return self.state.get("WarmPoolStatus", {}).get("Status")
 
     def interrupt(self, notice=True):
-        """A spot interruption: the disks are lost, and new containers get only what had reached S3."""
+        """Inject a spot interruption: the disks are lost, and new containers get only what had reached S3."""
         self.gives_notice, self.has_broken_down = notice, False
         self.interruption_asked.set()
 
     def break_down(self):
-        """An InternalServerError: the nodes are lost as in an interruption, without notice."""
+        """Inject an InternalServerError: the nodes are lost as in an interruption, without notice."""
         self.gives_notice, self.has_broken_down = False, True
         self.interruption_asked.set()
 
     def lose_instances(self):
-        """Returns whether the job gets others. A retry has no phase of its own: the job is only Starting again."""
+        """Return whether the job gets new nodes. A retry has no phase of its own: the job is only Starting again."""
         self.interruption_asked.clear()
         if not self.has_broken_down:
             self.enter("Interrupted", "Spot instances interrupted")
@@ -96,6 +96,8 @@ class TrainingJob:
 
 
 class TrainingApi:
+    """SageMaker's operations on training jobs, with its checks of requests, permissions and quotas."""
+
     def __init__(self, s3, role, catalog, region, on_create):
         self.jobs = {}
         self.page_jobs = 100
@@ -165,7 +167,7 @@ class TrainingApi:
             idle[0].state = idle[0].state | {"WarmPoolStatus": {"Status": "Reused", "ReusedByJob": job.name}}
 
     def _use_role(self, job):
-        """What SageMaker does as the role besides moving files: it pulls the image, ships logs and joins the VPC."""
+        """Require the rights that SageMaker uses as the role, to pull the image, ship logs and join the VPC."""
         stream = f"arn:aws:logs:{self._region}:123456789012:log-group:{GROUP}:log-stream:{job.name}/algo-1"
         needs = {"*": "ecr:GetAuthorizationToken cloudwatch:PutMetricData"}
         needs[stream] = "logs:CreateLogGroup logs:CreateLogStream logs:DescribeLogStreams logs:PutLogEvents"

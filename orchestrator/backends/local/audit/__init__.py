@@ -1,1 +1,1 @@
-"""The folder that leads the PYTHONPATH of nodes which can see each other's files."""
+"""The folder of `sitecustomize.py`, which comes first on the PYTHONPATH of nodes that can see each other's files."""

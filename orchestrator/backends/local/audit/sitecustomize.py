@@ -1,4 +1,4 @@
-"""Notes the first file of another node's tree that this Python process opens. Any Python can parse it."""
+"""Records the first file of another node's tree that this process opens. Any version of Python can parse it."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ def _watch(root: str) -> None:
         if name.startswith("algo-") and name.partition("/")[0] != own and os.path.isfile(path):
             noted = True
             try:
-                os.symlink(name, os.path.join(trees[0], "opened-by-" + own))  # appears whole, and only once
+                os.symlink(name, os.path.join(trees[0], "opened-by-" + own))  # atomic, and fails if one exists
             except OSError:
                 return
 
