@@ -21,6 +21,8 @@ def now():
 
 @dataclass(frozen=True)
 class File:
+    """A simulated file, which holds the training step that wrote it. It is open while `closed_at` is None."""
+
     step: int = 0
     size: int = 0
     full_size: int = 0
@@ -28,7 +30,7 @@ class File:
     text: str = ""
     written: int = 0
     closed_at: float | None = -1.0
-    condition_after_kill: str = ""  # what a death near its closing makes of it
+    condition_after_kill: str = ""  # set if a rank died at about the time that it was closed
 
     @property
     def fingerprint(self):
@@ -39,7 +41,7 @@ class File:
 
 
 class Node:
-    """It answers the leader's orders and calls as `NodeCheckpoints` does."""
+    """A simulated node, which answers the leader's orders and calls as `NodeCheckpoints` does."""
 
     def __init__(self, host, nodes, bucket, sync, chance):
         self.files, self.writes, self.backups, self.uploaded = {}, {}, {}, {}
@@ -91,6 +93,7 @@ class Node:
                 self.files[name] = replace(file, condition_after_kill="unsure")
 
     def step_in(self, name):
+        """Return the step that a script would load from this file, or None if it is missing or partial."""
         folder, _, rest = name.partition("/")
         file = self.files.get(f"{self.files[folder].link}/{rest}" if rest and folder in self.files else name)
         return file.step if file and file.size == file.full_size else None
@@ -122,7 +125,7 @@ class Node:
         return messages.Inherited(state, downloaded=self._downloaded)
 
     async def _upload_slowly(self, name):
-        """As it is at the start, whole or not, and again if it has changed meanwhile."""
+        """Upload a file as it is at the start, complete or not, and again if it has changed meanwhile."""
         while file := self.files.get(name):
             await asyncio.sleep(self._chance.choice([0.05, 0.3, 2]))
             if name in self.files:

@@ -16,7 +16,7 @@ TORCHLESS = {"PYTHONPATH": str(Path(__file__).with_name("torchless"))}
 
 
 def interrupt(seed, folder):
-    """What was done to the job, and in what it fell short."""
+    """Run the seed's job. Returns a summary of its faults, a list of what went wrong, and its log."""
     style, chance = Style.from_seed(seed), random.Random(seed)
     sync, steps = chance.choice(["agent", "sagemaker"]), (5, 8)
     kinds = chance.choices(["kill", "stop", "spot"], k=2)

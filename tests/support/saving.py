@@ -23,7 +23,7 @@ from tests.support.simulation import VirtualLoop
 
 
 class Ranks:
-    """One on each node."""
+    """Simulated ranks, one on each node, which train and save in the given style."""
 
     def __init__(self, style, nodes, chance):
         self.finished_step = 0  # whose save is over on every rank
@@ -40,7 +40,7 @@ class Ranks:
             self.states = []
 
     async def _report(self):
-        """Once a second, and up to a second late."""
+        """Publish the ranks' states once a second, and up to a second late."""
         size, uses = self._style.world, self._style.collectives
         while True:
             ranks = range(size)
@@ -105,7 +105,10 @@ class Ranks:
 
 
 class Job:
-    """Each `faults` entry is `kill`, `stop` or `spot`. `trace` gets (fault, saved, promised, resumed) for each."""
+    """A simulated job with two seeded faults, each `kill`, `stop` or `spot`.
+
+    `trace` gets (fault, saved, promised, resumed) for each, where the last three are steps.
+    """
 
     def __init__(self, seed):
         self.style, self._chance = Style.from_seed(seed), random.Random(seed)
@@ -197,7 +200,7 @@ class Job:
         return await self._resume()
 
     async def _resume(self):
-        """A script that misses a file dies of it. One that gets files of two saves does not."""
+        """Load the checkpoint, and fall back if a file is missing. Files of two saves would not make a script fail."""
         try:
             return await self._load()
         except Unloadable as error:
@@ -219,7 +222,7 @@ class Job:
         return steps["algo-1"]
 
     def _on_event(self, kind, **data):
-        """What an event promises is the step that a script would load from that commit."""
+        """Record the step that an event promises, which is the one that a script would load from that commit."""
         self.lines.append((round(now(), 2), kind, data))
         if kind in self._steps and data["commit"]:
             files = self._manifests[data["commit"]].files
@@ -232,4 +235,4 @@ class Job:
             try:
                 self._steps[kind] = self.style.load({name.partition("/")[0] for name in files}, step_in, data["name"])
             except Unloadable as error:
-                self.warnings.append(f"{kind} of {data['name']}, which is not whole: {error}")
+                self.warnings.append(f"{kind} of {data['name']}, which is not complete: {error}")

@@ -1,4 +1,8 @@
-"""Keeps this node's files of the last commits, whatever the script does to them, while the disk has room."""
+"""Keeps this node's files of the last commits, whatever the script does to them, while the disk has room.
+
+A *backup* is the agent's own hard link to, or copy of, one version of a committed file. It is identified by
+`SavedFile.backup_key`, and stands in for the file once the script has overwritten or deleted that.
+"""
 
 import contextlib
 import itertools
@@ -16,12 +20,15 @@ from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.integrity import stat_of
 from orchestrator.node.system.hardware import free_bytes
 
-_HEADROOM = 1.25  # times the last one
+_HEADROOM = 1.25  # the free space that the next save needs, as a multiple of the last one's size
 _CHUNK = 1 << 18  # small enough to stay in the processor's cache
 
 
 class Backups:
-    """A backup is a hard link where the script leaves a file's contents alone, and else a copy. Its methods block."""
+    """This node's backups: hard links where the script leaves a file's contents alone, and else copies.
+
+    All methods block.
+    """
 
     def __init__(
         self, folder: CheckpointFolder, scratch: Path, pattern: str | None, warn: Callable[[str], None]
@@ -40,12 +47,13 @@ class Backups:
         self._quarantined: dict[str, Path] = {}
 
     def keep(self, files: Mapping[str, SavedFile], retaining: Collection[str]) -> bool:
-        """Whether it has all of these now. It gives up all others but the keys in `retaining`."""
+        """Back up these files, and drop all other backups but the keys in `retaining`. Returns True if all succeed."""
         with self._lock:
             files = {name: file for name, file in files.items() if not file.link}
             for key in self._paths.keys() - set(retaining) - {file.backup_key for file in files.values()}:
                 self._paths.pop(key).unlink(missing_ok=True)
             self._newest = files
+            # The largest of these saves is the estimate for the next one.
             sizes: dict[int, int] = {}
             for file in files.values():
                 sizes[file.save] = sizes.get(file.save, 0) + file.size
@@ -67,7 +75,7 @@ class Backups:
             return kept == len(wanted)
 
     def keep_in_synced_folder(self, files: Mapping[str, SavedFile], retaining: Collection[str]) -> bool:
-        """As `keep`, for the copies that SageMaker uploads."""
+        """Do as `keep` does, for the backups inside the checkpoint folder, which SageMaker uploads."""
         with self._lock:
             wanted = {file.backup_key: (name, file) for name, file in files.items() if not file.link}
             for key in set(self._synced_keys()) - wanted.keys() - set(retaining):
@@ -82,7 +90,7 @@ class Backups:
             return True
 
     def make_room(self) -> None:
-        """Gives up backups, the oldest first, before they can be what fills the disk."""
+        """Drop backups, the oldest first, so that they are never what fills the disk."""
         if not self._lock.acquire(blocking=False):
             return
         try:
@@ -95,15 +103,17 @@ class Backups:
             self._lock.release()
 
     def add_quarantined(self, file: SavedFile, path: Path) -> None:
+        """Let a file outside the script's sight serve as the backup of that version."""
         self._quarantined[file.backup_key] = path
 
     def path_of(self, file: SavedFile) -> Path | None:
+        """Return the path of an intact backup of that version, or None."""
         key = file.backup_key
         paths = (self._paths.get(key), self._folder.path / key, self._quarantined.get(key))
         return next((path for path in paths if path and _has_contents(path, file.size, file.fingerprint)), None)
 
     def keys(self) -> list[str]:
-        """Of those that are sound: a hard link changes with its file, and one from S3 may be half there."""
+        """Return the keys of the intact backups. A hard link changes with its file, and one from S3 may be partial."""
         with self._lock:
             found = []
             for key in {*self._paths, *self._synced_keys(), *self._quarantined}:
@@ -115,15 +125,16 @@ class Backups:
             return found
 
     def staging(self) -> Path:
-        """A folder for a checkpoint that is downloaded only as a backup."""
+        """Return the folder for a checkpoint that is downloaded only as a backup."""
         return self._backup_folder / "download"
 
     def free(self, needed: int) -> None:
-        """Gives up older backups until that many bytes are free."""
+        """Drop older backups until that many bytes are free."""
         with self._lock:
             self._free(needed, newest_too=False)
 
     def drop_quarantined(self) -> None:
+        """Delete the quarantined files that SageMaker does not upload."""
         for path in self._quarantined.values():
             path.unlink(missing_ok=True) if path.name.endswith(IGNORED_SUFFIX) else None
 
@@ -134,18 +145,19 @@ class Backups:
 
     @cached_property
     def _backup_folder(self) -> Path:
-        """Beside the checkpoint folder, unless that is a volume of its own, as it is on SageMaker."""
+        """The backups' folder: beside the checkpoint folder, unless that is a volume of its own, as on SageMaker."""
         path = self._folder.path.resolve()
         return self._scratch / "backups" if os.path.ismount(path) else path.with_name(f".{path.name}-backups")
 
     def _is_safe_to_link(self, name: str, file: SavedFile) -> bool:
-        """Whether the script's next save will be another file, by what it has done so far."""
+        """Return whether the script's next save will write another file, judging by what it has done so far."""
         first_save = self._first_saves.setdefault(series_of(name), file.save)
         is_new_name = name not in self._seen_names and file.save != first_save
         self._seen_names.add(name)
         return is_new_name or self._folder.was_replaced(name)
 
     def _back_up(self, name: str, file: SavedFile, by_link: bool) -> bool:
+        """Link or copy one file. Returns False if that fails, is interrupted, or the file changes meanwhile."""
         source, stat = self._folder.path / name, self._folder.stat_if_in_place(name, file)
         if file.backup_key in self._paths:
             return True
@@ -175,6 +187,7 @@ class Backups:
         return True
 
     def _copy_to_synced_folder(self, name: str, file: SavedFile) -> None:
+        """Link or copy a file's backup into the checkpoint folder. Raises OSError if it cannot."""
         source, target = self.path_of(file), self._folder.path / file.backup_key
         if not source:
             raise FileNotFoundError(name)
@@ -198,7 +211,7 @@ class Backups:
         shutil.copystat(source, target)
 
     def _free(self, needed: float, newest_too: bool) -> bool:
-        """Whether there is that much room now."""
+        """Drop backups until `needed` bytes are free, and return whether they are."""
 
         def has_room() -> bool:
             folders = (self._folder.path, self._backup_folder.parent)
@@ -209,6 +222,7 @@ class Backups:
         newest = {file.backup_key for file in self._newest.values()}
         removable = [(key, path) for key, path in self._quarantined.items() if path.name.endswith(IGNORED_SUFFIX)]
         removable += [*self._paths.items(), *((key, self._folder.path / key) for key in self._synced_keys())]
+        # Removing a hard link to a file that the script still has would free nothing.
         in_use = {stat.inode for name in self._folder.files if (stat := stat_of(self._folder.path / name))}
         for key, path in sorted(removable, key=lambda item: item[0] in newest):
             stat = stat_of(path)

@@ -1,4 +1,4 @@
-"""Under `sync: agent`, moves checkpoints to and from S3 or a folder. It runs as a process of its own.
+"""Moves checkpoints to and from S3 or a folder, under `sync: agent`. It runs as a process of its own.
 
 A checkpoint is in the store only once its manifest is, and older ones are removed only after that.
 """
@@ -34,6 +34,8 @@ _FILES_AT_ONCE = 4
 
 
 class Bucket(Protocol):
+    """The checkpoint store, as files under keys."""
+
     def keys(self, prefix: str) -> list[str]: ...
 
     def put(self, source: Path, key: str) -> None: ...
@@ -44,6 +46,8 @@ class Bucket(Protocol):
 
 
 class FolderBucket:
+    """A store in a folder, for the local backends."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -65,6 +69,8 @@ class FolderBucket:
 
 
 class S3Bucket:
+    """A store below an S3 prefix. Only this class needs boto3, so it imports that when it is created."""
+
     def __init__(self, uri: str) -> None:
         self._name, _, self._prefix = f"{uri.removeprefix('s3://').rstrip('/')}/".partition("/")
         boto3, config = map(importlib.import_module, ("boto3", "botocore.config"))
@@ -87,7 +93,7 @@ class S3Bucket:
 
 
 def upload(bucket: Bucket, files: list[dict[str, Any]]) -> dict[str, list[int]]:
-    """The size, fingerprint and checksum of each, by its key. One that changed under its upload is left out."""
+    """Upload files, and return the size, fingerprint and checksum of each key. Omits files that changed meanwhile."""
 
     def send(file: dict[str, Any]) -> tuple[str, list[int]] | None:
         path = Path(file["path"])
@@ -102,7 +108,7 @@ def upload(bucket: Bucket, files: list[dict[str, Any]]) -> dict[str, list[int]]:
             except FileNotFoundError:
                 if path.exists():
                     raise
-            except Exception:  # boto3 has many ways to say that a file has shrunk
+            except Exception:  # boto3 raises many kinds of error when a file shrinks under it
                 if stat_of(path) == stat:
                     raise
         return None
@@ -111,7 +117,7 @@ def upload(bucket: Bucket, files: list[dict[str, Any]]) -> dict[str, list[int]]:
 
 
 def publish(bucket: Bucket, folder: str, manifest: dict[str, Any] | None, keep: int) -> None:
-    """Stores the manifest, if there is a new one, and the leader's state. Then it removes what is no longer needed."""
+    """Store the new manifest, if any, and the leader's state. Then delete what no kept checkpoint needs."""
     if manifest:
         with tempfile.NamedTemporaryFile("w") as file:
             json.dump(manifest, file)
@@ -125,6 +131,7 @@ def publish(bucket: Bucket, folder: str, manifest: dict[str, Any] | None, keep: 
         bucket.put(Path(folder, STATE_KEY), STATE_KEY)
     _map_in_threads(bucket.delete, stored - results)
     if manifest:
+        # Keep the newest manifest of each of the last `keep` saves.
         kept: dict[int, Manifest] = {}
         for key in manifest_keys(bucket.keys(MANIFEST_FOLDER)):
             found = _read_manifest(bucket, key) if len(kept) < keep else None
@@ -135,14 +142,17 @@ def publish(bucket: Bucket, folder: str, manifest: dict[str, Any] | None, keep: 
 
 
 def download(bucket: Bucket, folder: str, is_leader: bool, before_save: int = 0) -> dict[str, Any]:
-    """Fetches the newest checkpoint that is sound. A store without manifests has its files under their own names."""
+    """Download the newest intact checkpoint, or with `before_save` the newest one before that save.
+
+    A store without manifests has its files under their own names, and all of them are downloaded.
+    """
     keys = [key for key in bucket.keys("") if not key.endswith(MARKER_SUFFIXES) and ".." not in key.split("/")]
     manifests = manifest_keys(keys)
     plain = [key for key in keys if not key.startswith((UPLOAD_FOLDER, "/"))]
     if manifests:
         plain = [key for key in keys if is_leader and key.startswith((STATE_KEY, RESULTS_FOLDER))]
     _map_in_threads(lambda key: _write_atomically(Path(folder, key), lambda partial: bucket.get(key, partial)), plain)
-    if is_leader:  # so that a role which may not write is found out now
+    if is_leader:  # so that a role which may not write fails before training
         bucket.put(Path(os.devnull), f"{UPLOAD_FOLDER}/test")
         bucket.delete(f"{UPLOAD_FOLDER}/test")
     damaged: list[str] = []
@@ -157,7 +167,7 @@ def download(bucket: Bucket, folder: str, is_leader: bool, before_save: int = 0)
 
 
 def main() -> None:
-    """Its arguments are the store, and a file with the request, which gets the answer."""
+    """Run one request. The arguments are the store and a JSON file with the request, which the result overwrites."""
     store, path = sys.argv[1], Path(sys.argv[2])
     request = json.loads(path.read_bytes())
     bucket = S3Bucket(store) if store.startswith("s3://") else FolderBucket(Path(store))
@@ -166,6 +176,8 @@ def main() -> None:
 
 
 def _fetch(bucket: Bucket, manifest: Manifest, folder: Path, stored: set[str]) -> bool:
+    """Download a manifest's files. Returns False, and leaves none of them, if one is missing or corrupt."""
+
     def fetch(name: str) -> bool:
         file = manifest.files[name]
         _write_atomically(folder / name, lambda partial: bucket.get(file.key, partial))
@@ -181,6 +193,7 @@ def _fetch(bucket: Bucket, manifest: Manifest, folder: Path, stored: set[str]) -
 
 
 def _read_manifest(bucket: Bucket, key: str) -> Manifest | None:
+    """Return the stored manifest, or None if it is damaged."""
     with tempfile.TemporaryDirectory() as folder:
         bucket.get(key, path := Path(folder, "manifest"))
         try:

@@ -1,4 +1,7 @@
-"""What a file's name says about its part in a checkpoint. Names only group files; none proves a file damaged."""
+"""What a file's name says about its part in a checkpoint. Names only group files; none proves a file damaged.
+
+Throughout, `name` is a path within the checkpoint folder, and `pattern` is the job's `resume.from`.
+"""
 
 import re
 from collections.abc import Iterable
@@ -27,37 +30,40 @@ class Step(NamedTuple):
 
 @lru_cache(_CACHE_SIZE)
 def is_log(name: str) -> bool:
-    """A log is useful however it ends, and is no sign of progress."""
+    """Return whether the name is a log's. A log is useful however it ends, and is no sign of progress."""
     is_text_log = name.endswith(".txt") and bool(_LOG_AS_TEXT.search(name))
     return is_text_log or name.endswith(_LOG_SUFFIXES) or "tfevents" in name.rpartition("/")[2]
 
 
 @lru_cache(_CACHE_SIZE)
 def is_sidecar(name: str) -> bool:
-    """Such a file may be written long before or after the checkpoint beside it."""
+    """Return whether this is a log, picture or text, which may be written long before or after the weights."""
     return is_informational(name) or name.endswith((".json", ".txt"))
 
 
 def is_informational(name: str) -> bool:
-    """Unlike JSON or text, such a file is never all that a script resumes from."""
+    """Return whether this is a sidecar that, unlike JSON or plain text, is never all that a script resumes from."""
     return is_log(name) or name.endswith((".yaml", ".yml", ".png", ".jpg", ".md"))
 
 
 @lru_cache(_CACHE_SIZE)
 def series_of(name: str) -> str:
-    """What counterparts such as step-10/shard0.pt and step-20/shard1.pt have in common."""
+    """Return the name without its numbers, which counterparts such as step-10/shard0.pt and step-20/shard1.pt share."""
     return _NUMBER.sub("#", name)
 
 
 @lru_cache(_CACHE_SIZE)
 def resume_match(name: str, pattern: str | None) -> str | None:
-    """The file or folder that `resume.from` matches, if this file is or lies in one."""
+    """Return the file or folder that `resume.from` matches, if this file is or lies in one."""
     return candidate_of(name, pattern) if pattern else None
 
 
 @lru_cache(_CACHE_SIZE)
 def step_of(name: str, pattern: str | None) -> Step | None:
-    """A match of `resume.from` that has a number, or else a name such as `epoch=3.ckpt` or `checkpoint-500/`."""
+    """Return the numbered checkpoint that a file belongs to, or None.
+
+    That is a match of `resume.from` that has a number, or else a name such as `epoch=3.ckpt` or `checkpoint-500/`.
+    """
     if path := resume_match(name, pattern):
         folder, _, last = path.rpartition("/")
         numbers = _STEP.findall(f"{path}/") or _NUMBER.findall(_PART.sub("", last))
@@ -79,12 +85,12 @@ def _is_entire_folder_name(found: re.Match[str]) -> bool:
 
 
 def is_checkpoint_log(name: str, pattern: str | None) -> bool:
-    """A log, unless `resume.from` names this very file."""
+    """Return whether this is a log that `resume.from` does not name as the checkpoint itself."""
     return is_log(name) and resume_match(name, pattern) != name
 
 
 def is_within(name: str, paths: Iterable[str]) -> bool:
-    """Whether it is one of these, or below one."""
+    """Return whether the name is one of these paths, or lies below one."""
     known = paths if isinstance(paths, set | frozenset | dict) else set(paths)
     while name and name not in known:
         name = name.rpartition("/")[0]

@@ -1,4 +1,4 @@
-"""Follows the files in this node's checkpoint folder: their versions, and whether each was closed or torn."""
+"""Tracks the files in this node's checkpoint folder: their versions, and whether each is open, closed or partial."""
 
 import contextlib
 import os
@@ -26,33 +26,38 @@ from orchestrator.node.checkpoints.reads import ReadTracker
 from orchestrator.node.system.processes import open_for_writing
 
 MAX_FILES = 40_000
-_DEATH_NOTICED_WITHIN = 0.3
-_SLOWEST_OPEN = 30.0  # it has to free all of the file that it overwrites
-_MAX_SEARCHED = 64  # files in one look, for the names of other checkpoints
+_DEATH_NOTICED_WITHIN = 0.3  # seconds
+_SLOWEST_OPEN = 30.0  # seconds; open() has to free all of the file that it overwrites
+_MAX_SEARCHED = 64  # files that one poll searches for the names of other checkpoints
 
 
 @dataclass
 class _TrackedFile:
+    """What the polls so far have shown of one file."""
+
     stat: FileStat
     info: FileInfo
     changed_at: float  # by the kernel's clock, which a rename moves too
     closed_between: tuple[float, float] | None = None  # None while it is open
-    was_open: bool = False  # with these very contents
-    complete: bool | None = None
+    was_open: bool = False  # whether it was seen open with its present contents
+    complete: bool | None = None  # None if its format does not tell
     replaced: bool = False  # whether it took the place of another file, rather than overwrite it
-    opening_since: float = 0  # when it was first seen empty, with no word of its closing
+    opening_since: float = 0  # when it was first seen empty, with no event for its closing
 
 
 class CheckpointFolder:
-    """Its methods block, and any thread may call them."""
+    """This node's view of its checkpoint folder, which `poll` brings up to date.
+
+    Without `guard`, every closed file counts as complete. The methods block, and any thread may call them.
+    """
 
     def __init__(self, path: Path, pattern: str | None, guard: bool) -> None:
         self.path = path
-        self.files: dict[str, FileInfo] = {}  # as of the last look
+        self.files: dict[str, FileInfo] = {}  # as of the last poll
         self.folders: list[str] = []
         self.count = 0  # of the files that matter, even if they are too many to follow
-        self.lists_all = True
-        self.serial = 0  # grows with every change that the leader should hear of
+        self.lists_all = True  # false if there are more than MAX_FILES
+        self.serial = 0  # grows with every change that the leader should be told of
         self.reads = ReadTracker()
         self.was_read: bool | None = None  # None if that cannot be known
         self._pattern = pattern
@@ -60,22 +65,23 @@ class CheckpointFolder:
         self._lock = threading.RLock()
         self._inotify = inotify.Inotify(path)
         self._known: dict[str, _TrackedFile] = {}
-        self._writes: Counter[str] = Counter()  # so far
-        self._closes: Counter[str] = Counter()  # since the last look
-        self._created: set[str] = set()  # since the last look
-        self._placed: dict[
-            str, tuple[FileStat, int, bool | None]
-        ] = {}  # not by the script: when written, whether whole
-        self._endings: list[tuple[float, Collection[str] | None]] = []  # with the files that each may have cut short
+        self._writes: Counter[str] = Counter()  # how often each name has been written and closed
+        self._closes: Counter[str] = Counter()  # since the last poll
+        self._created: set[str] = set()  # since the last poll
+        # Files that the script did not write: their stat, when they were written, and whether they are complete.
+        self._placed: dict[str, tuple[FileStat, int, bool | None]] = {}
+        # When ranks ended, and the files that each ending may have truncated; None for any file.
+        self._endings: list[tuple[float, Collection[str] | None]] = []
         self._interrupted: dict[str, FileStat | None] = {}  # the files that were open at a signal
         self._polled_at = 0.0
         self._last_summary: object = None
         self.note_download(None)
 
     def begin_attempt(self) -> None:
+        """Take the present files as the attempt's starting point, and track whether the script reads them."""
         with self._lock:
             self.poll()
-            self._read_events()  # that look's own reading
+            self._read_events()  # discard the events of that poll's own reads
             self._interrupted, self.was_read = {}, None
             self._writes = Counter({name: info.writes for name, info in self.files.items()})
             self.reads = ReadTracker(
@@ -83,7 +89,7 @@ class CheckpointFolder:
             )
 
     def wait_for_change(self) -> None:
-        """Or for long enough that one may have gone unannounced."""
+        """Wait for an inotify event, or for so long that a change may have come without one."""
         conditions = {info.condition for info in self.files.values() if info.written}
         unsettled = "unsure" in conditions or self._inotify.misses_events
         deadline = time.monotonic() + (0.1 if unsettled else 0.25 if "open" in conditions else 1)
@@ -94,31 +100,37 @@ class CheckpointFolder:
             time.sleep(0.01)
 
     def note_signal(self) -> None:
-        """Before the ranks get one, which may leave a save unfinished however they exit. It does not block."""
+        """Record the open files before the ranks get a signal, which may end a save early however they exit.
+
+        This method does not block.
+        """
         self._interrupted = self._interrupted | {
             name: stat_of(self.path / name) for name in open_for_writing(self.path)
         }
 
     def note_ending(self, is_death: bool) -> None:
-        """It does not block."""
+        """Record that a rank has just ended. A death may have truncated any file, else only those open at a signal.
+
+        This method does not block.
+        """
         self._endings.append((time.time(), None if is_death else set(self._interrupted)))
 
     def note_placed(self, name: str, file: SavedFile) -> None:
-        """The agent put it there, whole."""
+        """Record that the agent has put this version in place, so it is complete and no new save."""
         with self._lock:
             if stat := stat_of(self.path / name):
                 self._placed[name] = stat, file.written, True
                 self._known.pop(name, None)
 
     def note_download(self, files: Mapping[str, SavedFile] | None) -> None:
-        """Those of a manifest are known to be whole. Without one, all are as from SageMaker's own download."""
+        """Record all present files as downloaded. Only `files`, from a manifest, are known to be complete."""
         with self._lock:
             self._placed = {name: (stat, 0, None) for name, stat in scan(self.path)[0].items()}
             for name, file in (files or {}).items():
                 self.note_placed(name, file)
 
     def touch(self, names: Collection[str]) -> None:
-        """Has SageMaker upload them again, without making them new versions."""
+        """Make SageMaker upload these files again, without making them new versions."""
         with self._lock:
             for name in self._known.keys() & set(names):
                 known, path = self._known[name], self.path / name
@@ -127,19 +139,21 @@ class CheckpointFolder:
                     known.stat, known.changed_at = stat_of(path) or known.stat, os.lstat(path).st_ctime
 
     def stat_if_in_place(self, name: str, file: SavedFile) -> FileStat | None:
-        """Its stamp, if that version is in place."""
+        """Return the file's stat if that version of it is in place, and else None."""
         known = self._known.get(name)
         is_in_place = known and known.info.matches(file) and stat_of(self.path / name) == known.stat
         return known.stat if known and is_in_place else None
 
     def was_replaced(self, name: str) -> bool:
+        """Return whether the script last saved this name as a new file, rather than by overwriting the old one."""
         return name in self._known and self._known[name].replaced
 
     def changed_at(self, name: str) -> float:
-        """0 for a file that has not changed since it came from S3."""
+        """Return the file's ctime, or 0 if it has not changed since it came from S3."""
         return self._known[name].changed_at if name in self._known else 0
 
     def poll(self) -> None:
+        """Scan the folder, and update the public attributes."""
         with self._lock:
             self._read_events()
             began = time.time()
@@ -159,6 +173,7 @@ class CheckpointFolder:
             self.folders = folders
             is_read = self.reads.any({name for name, info in self.files.items() if info.condition == "open"})
             self.was_read = is_read or (None if self._inotify.misses_events or not self._guard else False)
+            # Open files and logs grow all the time, so only their coming and going is worth a report.
             changing = {
                 n for n, c in self.files.items() if c.condition == "open" or is_checkpoint_log(n, self._pattern)
             }
@@ -171,7 +186,7 @@ class CheckpointFolder:
             self._last_summary = summary
 
     def _read_events(self) -> bool:
-        """Whether anything happened that calls for a look."""
+        """Take inotify's pending events, and return whether any of them calls for a poll."""
         with self._lock:
             needs_poll, now = False, time.time()
             for name, kind in self._inotify.read():
@@ -187,6 +202,7 @@ class CheckpointFolder:
             return needs_poll
 
     def _update(self, stats: Mapping[str, FileStat]) -> None:
+        """Inspect the files that are new, have changed, or were open at the last poll."""
         self._known = {name: known for name, known in self._known.items() if name in stats}
         changed = [
             n
@@ -195,7 +211,7 @@ class CheckpointFolder:
         ]
         has_non_log_change = any(not is_checkpoint_log(name, self._pattern) for name in changed)
         writing = open_for_writing(self.path) if has_non_log_change else set()
-        self._read_events()  # whatever is not open now has told of its closing
+        self._read_events()  # any file that is not open by now has its close event in the queue
         closes, self._closes = self._closes, Counter()
         steps = {step.path for name in (stats if has_non_log_change else ()) if (step := step_of(name, self._pattern))}
         for number, name in enumerate(changed):
@@ -210,6 +226,7 @@ class CheckpointFolder:
         self._created.clear()
 
     def _describe(self, name: str, stat: FileStat, is_open: bool, closes: int, steps: set[str]) -> _TrackedFile:
+        """Inspect one file. One that is open, or changes while it is read, comes back as open."""
         path, before = self.path / name, self._known.get(name)
         placed_stat, written, complete = self._placed.get(name, (None, 0, None))
         if placed_stat != stat:
@@ -239,7 +256,10 @@ class CheckpointFolder:
         return known
 
     def _open_began_at(self, name: str, empty: FileStat) -> float:
-        """open() creates or empties a file before it shows among a process's descriptors. 0 if that cannot be told."""
+        """Return when an open() of this empty file was first suspected, or 0 if that cannot be told.
+
+        open() creates or empties a file before the file shows among a process's descriptors.
+        """
         if self._inotify.misses_events or is_checkpoint_log(name, self._pattern) or (self.path / name).is_symlink():
             return 0
         before = self._known.get(name)
@@ -248,6 +268,7 @@ class CheckpointFolder:
         return time.time() if name in self._created else 0
 
     def _condition(self, name: str, known: _TrackedFile, now: float) -> Condition:
+        """Judge a file by its format, and else by whether a rank ended at about the time that it was closed."""
         if not known.closed_between:
             return "open"
         if known.complete is False:
@@ -265,7 +286,7 @@ class CheckpointFolder:
         return "closed" if now > latest else "open" if known.was_open else "unsure"
 
     def _link_of(self, path: Path) -> str:
-        """Relative where it stays in the folder, so that it holds on any node."""
+        """Return a link's target, made relative if it lies in the folder, so that it is valid on any node."""
         target = os.readlink(path)
         for root in (self.path, self.path.resolve()):
             if Path(target).is_relative_to(root):
@@ -273,6 +294,7 @@ class CheckpointFolder:
         return target
 
     def _mentions(self, name: str, steps: set[str]) -> tuple[str, ...]:
+        """Return the other numbered checkpoints, out of `steps`, that this file's contents name."""
         own = step_of(name, self._pattern)
         others = {path for path in steps if not own or path != own.path}
         if not others:

@@ -15,27 +15,28 @@ _HEADER = struct.Struct("iIII")
 
 
 class Inotify:
-    """Where there is none, it has no events, and `misses_events` says so."""
+    """Watches the folders below a root. Without inotify it has no events, and `misses_events` is true."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._folders: dict[int, str] = {}
         self._descriptor = -1
         with contextlib.suppress(ImportError, AttributeError):
-            import ctypes
+            import ctypes  # here, as Python may be built without it
 
             self._libc = ctypes.CDLL(None)
             self._descriptor = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self.misses_events = self._descriptor < 0
 
     def watch(self, folders: Iterable[str]) -> None:
-        """Again for each listing, as a folder may have been renamed, replaced or mounted over."""
+        """Watch these folders. Call this after each scan, as one may have been renamed, replaced or mounted over."""
         for folder in folders if self._descriptor >= 0 else ():
             number = self._libc.inotify_add_watch(self._descriptor, os.fsencode(self._root / folder), _WATCHED)
             self._folders[number] = folder
             self.misses_events |= number < 0 and os.path.isdir(self._root / folder)
 
     def wait(self, seconds: float) -> None:
+        """Block until there is an event, or for that long."""
         if self._descriptor < 0:
             return time.sleep(seconds)
         poll = select.poll()
@@ -44,7 +45,7 @@ class Inotify:
         return None
 
     def read(self) -> list[tuple[str, int]]:
-        """Each event's name below the root, and its kind."""
+        """Return the pending events, each as a name below the root and a mask."""
         events = []
         with contextlib.suppress(OSError):
             for _ in range(64):  # a script that never stops opening files must not hold the caller for ever

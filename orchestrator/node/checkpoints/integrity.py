@@ -1,4 +1,4 @@
-"""What can be told of a checkpoint file by looking at it."""
+"""Lists checkpoint files, and tells from a file's own format whether it is complete."""
 
 import json
 import math
@@ -17,13 +17,15 @@ _LARGEST_HEADER = 128 << 20
 
 
 class FileStat(NamedTuple):
+    """The parts of a file's status that show whether it has changed."""
+
     size: int
     modified: int  # nanoseconds
     inode: int
 
 
 def scan(folder: Path) -> tuple[dict[str, FileStat], list[str]]:
-    """The user's files and links, and folders, without SageMaker's markers and what has a temporary name."""
+    """Return the user's files and links, and the subfolders. Omits SageMaker's markers and temporary names."""
     files, folders = {}, [""]
     for parent in folders:
         try:
@@ -46,7 +48,7 @@ def scan(folder: Path) -> tuple[dict[str, FileStat], list[str]]:
 
 
 def stat_of(path: Path | str) -> FileStat | None:
-    """Of a link itself."""
+    """Return the stat of a file or of a link itself, or None if there is none."""
     try:
         status = os.lstat(path)
     except OSError:
@@ -55,7 +57,7 @@ def stat_of(path: Path | str) -> FileStat | None:
 
 
 def is_complete(path: Path) -> bool | None:
-    """Whether the file is as long as its own header or ending says. None where its format does not tell."""
+    """Return whether the file is as long as its own header or trailer says, or None if its format does not tell."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         head = file.read(16)
@@ -77,13 +79,13 @@ def is_complete(path: Path) -> bool | None:
 
 
 def find_mentions(path: Path, names: re.Pattern[bytes]) -> set[str]:
-    """The names that its first megabytes have, where trainers record which checkpoint is the best."""
+    """Return the matches of `names` in the file's first megabytes, where trainers record their best checkpoint."""
     with open(path, "rb") as file:
         return set(map(os.fsdecode, names.findall(file.read(4 << 20))))
 
 
 def _npy_size(file: BinaryIO) -> int | None:
-    """None for arrays of objects or records."""
+    """Return the size that a .npy header implies, or None for an array of objects or records."""
     file.seek(0)
     start = file.read(4096)
     header = re.search(rb"'descr': '[<>|=][biufc](\d+)'.*?'shape': \(([\d, ]*)\).*?\n", start)
@@ -93,6 +95,7 @@ def _npy_size(file: BinaryIO) -> int | None:
 
 
 def _safetensors_size(file: BinaryIO) -> int | None:
+    """Return the size that a safetensors header implies, or None if the header cannot be parsed."""
     try:
         file.seek(0)
         (length,) = struct.unpack("<Q", file.read(8))

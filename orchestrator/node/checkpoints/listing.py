@@ -7,8 +7,10 @@ from typing import Any, Literal, NamedTuple
 from orchestrator.contract.checkpoints import SavedFile
 from orchestrator.node.checkpoints.filenames import is_checkpoint_log, resume_match
 
-# `closed` is certain: its format shows that it is whole, or its writer lived on after closing it. `unsure` was closed
-# a moment ago or as a rank died, or came from S3. `torn` is provably cut short, or was open at the kill.
+# - `open`: a process is writing it.
+# - `unsure`: it was closed a moment ago or as a rank died, or it came from S3.
+# - `closed`: its format shows that it is complete, or its writer lived on after closing it.
+# - `partial`: it is provably truncated, or was open at the kill.
 Condition = Literal["open", "unsure", "closed", "partial"]
 
 
@@ -28,19 +30,23 @@ class FileInfo(NamedTuple):
         return self.size, self.fingerprint, self.written, self.link
 
     def matches(self, file: SavedFile) -> bool:
+        """Return whether this is the version that `file` describes, and is not open."""
         return self.version == (file.size, file.fingerprint, file.written, file.link) and self.condition != "open"
 
     def is_log(self, name: str, pattern: str | None) -> bool:
-        """By its name, or because it is text that the script has kept open."""
+        """Return whether this is a log, by its name or because it is text that the script has kept open."""
         is_kept_open = name.endswith(".txt") and bool(self.size) and self.condition in ("open", "partial")
         return is_checkpoint_log(name, pattern) or (is_kept_open and resume_match(name, pattern) != name)
 
     def saved_on(self, host: str) -> SavedFile:
+        """Return this version as a manifest records it."""
         return SavedFile(self.size, self.fingerprint, self.written, self.link, host)
 
 
 @dataclass(frozen=True)
 class Listing:
+    """The contents of one node's checkpoint folder, and its backups."""
+
     files: dict[str, FileInfo] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
     backups: list[str] = field(default_factory=list)  # by `SavedFile.backup_key`
@@ -59,7 +65,10 @@ Listings = Mapping[str, Listing]  # by host, the leader first
 
 
 def merge(listings: Listings) -> dict[str, tuple[str, FileInfo]]:
-    """The folder as a shared disk would have it: the last writer's copy of each name, unless only others' are whole."""
+    """Return the folder as a shared disk would have it, with the host of each file.
+
+    The last writer's version of a name wins, unless it is open or partial and another node's is not.
+    """
     best: dict[str, tuple[str, FileInfo]] = {}
     for host, listing in listings.items():
         for name, info in listing.files.items():

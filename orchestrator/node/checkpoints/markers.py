@@ -1,4 +1,4 @@
-"""What SageMaker's sync has uploaded from this node, by the marker files that it leaves."""
+"""Tells what SageMaker's sync has uploaded from this node, by the marker files that it leaves."""
 
 import asyncio
 import os
@@ -10,18 +10,20 @@ from orchestrator.node.checkpoints.folder import CheckpointFolder
 from orchestrator.node.checkpoints.integrity import stat_of
 
 _SETTLED_AFTER = 0.3  # the upload of an older version may end after the file has changed
-_IDLE_TIMEOUT, _TOTAL_TIMEOUT = 30.0, 3600.0  # without a sign of the sync, and in all
+_IDLE_TIMEOUT, _TOTAL_TIMEOUT = 30.0, 3600.0  # seconds without a sign of the sync, and in all
 
 
 class SyncMarkers:
+    """Reads the markers beside the checkpoint files, and waits for the uploads that they confirm."""
+
     def __init__(self, folder: CheckpointFolder, is_configured: bool) -> None:
-        self.is_synced = is_configured  # a marker shows it too
+        self.is_synced = is_configured  # or once a marker has been seen
         self._folder = folder
         self._inherited = {name: stat_of(folder.path / name) for name in self._agent_files()}
         self._given_up = False
 
     def uploaded_at(self, names: Iterable[str]) -> dict[str, float]:
-        """For those that are in S3 as they are here; 0 for one that came from there. It blocks."""
+        """Return the upload time of each file that is in S3 as it is here; 0 for one that came from there. Blocks."""
         times = {}
         for name in names:
             path = self._folder.path / name
@@ -40,7 +42,7 @@ class SyncMarkers:
         return times
 
     async def flush(self, is_too_late: Callable[[], bool]) -> list[str]:
-        """SageMaker promises no upload once the container has ended. Returns the files that were waited for in vain."""
+        """Wait for all uploads, as SageMaker promises none after the container ends. Returns those unconfirmed."""
         await asyncio.to_thread(self._folder.poll)
         files = self._folder.files.items()
         pending = {name for name, info in files if not info.link and info.condition != "open"} | set(
@@ -62,6 +64,7 @@ class SyncMarkers:
         return sorted(pending) if self.is_synced else []
 
     def _agent_files(self) -> list[str]:
+        """Return the files in the agent's own folder, without their markers."""
         paths = (
             path for path in (self._folder.path / STATE_FOLDER).rglob("*") if path.is_file() and not path.is_symlink()
         )

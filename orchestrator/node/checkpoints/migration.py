@@ -1,4 +1,4 @@
-"""Opens a checkpoint folder with state version 1, which kept the last whole copy of each file by its name."""
+"""Opens a checkpoint folder with state version 1, which kept the last complete copy of each file under its name."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ _VERSION_1_BACKUPS = f"{STATE_FOLDER}/whole"
 
 
 def restore_version_1_backups(folder: Path, pattern: str | None) -> list[str]:
-    """Rolls back each checkpoint that has a file which is cut short, and returns the files that it replaced."""
+    """Roll back each checkpoint that has a truncated file, and return the files that were replaced."""
     copies = (folder / _VERSION_1_BACKUPS).rglob(f"*{KEPT_SUFFIX}")
     kept = {str(path.relative_to(folder / _VERSION_1_BACKUPS)).removesuffix(KEPT_SUFFIX): path for path in copies}
     kept = {name: path for name, path in kept.items() if (folder / name).is_file()}
@@ -36,5 +36,6 @@ def remove_version_1_backups(folder: Path) -> None:
 
 
 def _is_truncated(path: Path, kept: Path) -> bool:
+    """Judge by the file's format, and else by whether it is much shorter than its backup."""
     complete, size, before = is_complete(path), path.stat().st_size, kept.stat().st_size
     return complete is False or (complete is None and size < 0.9 * before and (not size or before >= 4096))

@@ -1,4 +1,8 @@
-"""Makes this node's checkpoint folder look as the leader's choice says."""
+"""Makes this node's checkpoint folder hold the checkpoint that the leader has chosen.
+
+To *quarantine* a file is to move it into `.orchestrator/torn-N/` before attempt N. The script then cannot resume from
+it, but the user can still inspect it.
+"""
 
 import asyncio
 import contextlib
@@ -29,6 +33,8 @@ from orchestrator.node.system.hardware import free_bytes
 
 
 class FolderRestorer:
+    """Quarantines, restores, fetches and prunes this node's files, and serves them to other nodes."""
+
     def __init__(
         self,
         config: NodeConfig,
@@ -51,7 +57,10 @@ class FolderRestorer:
     async def restore(
         self, lacking: Mapping[str, SavedFile], needed: Collection[int], quarantine: list[str], attempt: AttemptConfig
     ) -> None:
-        """Where the disk has no room for all that is lacking, the `needed` saves will do."""
+        """Quarantine files, and then get each lacking one from the backups or from the node that has it.
+
+        If the disk has no room for all that is lacking, the `needed` saves will do. Raises JobFailure.
+        """
         self._attempt = attempt
         await asyncio.to_thread(self._quarantine, quarantine, lacking)
         if self._plan.resume_from and self._describe_disk_shortage(lacking):
@@ -67,7 +76,7 @@ class FolderRestorer:
             await self._fetch_from(host, [(name, file) for name, file in wanted.items() if file.host == host])
 
     def serve(self, connection: socket.socket) -> None:
-        """It blocks."""
+        """Send another node the versions that it asks for, from their place or from the backups. Blocks."""
 
         def find(request: Mapping[str, Any]) -> Path | None:
             file = SavedFile(*request["version"])
@@ -76,18 +85,18 @@ class FolderRestorer:
         transfer.serve_files(connection, self._path, find)
 
     def prune(self, names: Iterable[str]) -> None:
-        """It blocks. Folders come after their files."""
+        """Delete these files and empty folders, so each folder must come after its files. Blocks."""
         for path in (self._path / name for name in names):
             with contextlib.suppress(OSError):
                 _remove_markers(path)
                 path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
 
     def _quarantine(self, names: Collection[str], lacking: Collection[str]) -> None:
-        """Out of the script's sight, with the numbered folders that then hold no checkpoint."""
+        """Quarantine these files, and the numbered folders that then hold no checkpoint."""
         pattern, files = self._plan.resume_from, self._folder.files
         for name in names:
             with contextlib.suppress(FileNotFoundError):
-                # What came from S3 stays there. The rest was never whole, and is not worth an upload.
+                # What came from S3 stays there. The rest was never complete, and is not worth an upload.
                 is_synced = self._is_leader and name in files and not files[name].written
                 target = self._quarantine_path(name, "" if is_synced else IGNORED_SUFFIX)
                 # Moving a file that is about to be replaced would delete, in S3, the key that all nodes share.
@@ -115,10 +124,11 @@ class FolderRestorer:
         return path
 
     def _restore_locally(self, name: str, file: SavedFile) -> bool:
-        """Whether there is no need to fetch it."""
+        """Put a file in place from its backup, or create its link. Returns True if there is no need to fetch it."""
         path, backup = self._path / name, self._backups.path_of(file) if file.save else None
         if not file.link and not backup:
             return file.host == self._host
+        # Create the parent folder. `inside` refuses one that lies outside the checkpoint folder.
         transfer.inside(self._path, os.path.join(os.path.dirname(name), IGNORED_SUFFIX)).parent.mkdir(
             parents=True, exist_ok=True
         )
@@ -141,8 +151,10 @@ class FolderRestorer:
         return True
 
     def _describe_disk_shortage(self, wanted: Mapping[str, SavedFile]) -> str:
+        """Drop older backups to make room for these files. Returns a message if that is not enough, and else ""."""
         present_sizes = {name: stat.size if (stat := stat_of(self._path / name)) else 0 for name in wanted}
         growth = sum(max(file.size - present_sizes[name], 0) for name, file in wanted.items())
+        # A file that is replaced exists twice while it is fetched.
         needed = growth + max((min(file.size, present_sizes[name]) for name, file in wanted.items()), default=0)
         self._backups.free(needed) if needed else None
         if (free := free_bytes(self._path)) is not None and free < needed:
@@ -150,7 +162,7 @@ class FolderRestorer:
         return ""
 
     async def _fetch_from(self, host: str, wanted: list[tuple[str, SavedFile]]) -> None:
-        """It tries for longer than the leader waits for a silent node, so that a dead source is named as such."""
+        """Fetch files from one node. Retries outlast the heartbeat timeout, so that a dead source gets the blame."""
         deadline = time.monotonic() + heartbeat_timeout(self._attempt.hang_timeout) + 10
         while wanted:
             count = len(wanted)
@@ -174,6 +186,7 @@ class FolderRestorer:
                 await asyncio.sleep(1)
 
     def _fetch(self, connection: socket.socket, wanted: list[tuple[str, SavedFile]]) -> None:
+        """Fetch the files, and remove each from `wanted` as it arrives, so that a retry goes on from there."""
         while wanted:
             name, file = wanted[-1]
             transfer.fetch_file(

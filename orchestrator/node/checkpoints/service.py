@@ -1,4 +1,4 @@
-"""This node's checkpoint folder, as the leader's orders and calls see it."""
+"""Carries out the leader's orders and calls about this node's checkpoint folder."""
 
 import asyncio
 import contextlib
@@ -39,10 +39,12 @@ _LONGEST_POLL = 20.0
 
 
 class NodeCheckpoints:
+    """The one object through which the rest of the agent reaches this node's checkpoints."""
+
     def __init__(
         self, config: NodeConfig, processes: ProcessManager, console: Console, connector: wire.Connector
     ) -> None:
-        self.is_too_late: Callable[[], bool] = lambda: False  # to wait for uploads
+        self.is_too_late: Callable[[], bool] = lambda: False  # whether the time to wait for uploads has run out
         self._config = config
         self._plan = plan = config.plan
         self._console = console
@@ -66,10 +68,11 @@ class NodeCheckpoints:
 
     @property
     def first_attempt(self) -> int:
+        """The number of this container's first attempt: 0, unless it continues the same run."""
         return self.state.attempt + 1 if self.state.run == self._config.run else 0
 
     async def open(self) -> messages.Inherited:
-        """Gets what an earlier container or run has left. The leader's answer has its state."""
+        """Get what an earlier container or run has left. Only the leader's result includes the state."""
         if self._plan.checkpoint_sync == "agent":
             await self._download()
         if self._plan.checkpoint_guard and not self.state.commits:
@@ -83,34 +86,38 @@ class NodeCheckpoints:
         return messages.Inherited(self.state, self.first_attempt, self._downloaded)
 
     def watch(self) -> None:
-        """Until `stop_watching`."""
+        """Poll the folder in a thread, until `stop_watching`."""
         self._died_at, self._signalled_at, self._stop_polling = 0, 0, threading.Event()
         threading.Thread(
             target=self._poll_until, args=(self._stop_polling, asyncio.get_running_loop()), daemon=True
         ).start()
 
     def note_ending(self, is_death: bool) -> None:
+        """Record that a rank has just ended, and the time of the attempt's first death."""
         self.folder.note_ending(is_death)
         self._died_at = self._died_at or time.time() * is_death
 
     async def let_saves_finish(self) -> None:
-        """Before ranks are ended: a save that needs a moment more is worth the wait."""
+        """Wait briefly for a save that is under way. Call this before ending the ranks."""
         deadline = time.monotonic() + _SAVE_GRACE
         while await asyncio.to_thread(self._is_being_written) and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
 
     def note_signal(self) -> None:
+        """Record that the ranks are about to get a signal."""
         self._signalled_at = self._signalled_at or time.time_ns()
         self.folder.note_signal()
 
     def stop_watching(self, ranks: Sequence[RankState]) -> None:
+        """Stop polling, and record how the ranks exited."""
         if not self._stop_polling.is_set():
             self._stop_polling.set()
             self.folder.note_ending(is_death=False)  # whatever was left running has been killed
             self._exited_well = all(state.exit_code in (0, STOPPED_EXIT_CODE) for state in ranks)
 
     async def final_snapshot(self) -> messages.FinalSnapshot:
-        """Once no rank runs."""
+        """Describe the folder and the backups, once no rank runs."""
+        # Abort any copy that is under way, as it holds the backups' lock.
         self._backups.interrupted = True
         try:
             backups = await asyncio.to_thread(self._backups.keys)
@@ -140,6 +147,7 @@ class NodeCheckpoints:
         return self._snapshot()
 
     async def serve(self, host: str, connection: socket.socket) -> None:
+        """Send checkpoint files to the node that has connected."""
         await asyncio.to_thread(self._restorer.serve, connection)
 
     async def answer(self, call: Call[Any]) -> object:
@@ -174,7 +182,10 @@ class NodeCheckpoints:
         return None
 
     def save_results(self, command: str, files: list[str]) -> dict[str, Any] | None:
-        """It blocks. Without room for the record, an interruption leads back to the last checkpoint instead."""
+        """Keep the model and output for `finalize`, and return the record of that. Blocks.
+
+        Without room for them it returns None, and an interruption leads back to the last checkpoint instead.
+        """
         is_risky = self._plan.checkpoint_sync == "sagemaker" and not self._plan.spot
         max_bytes = 0 if self._plan.checkpoint_sync == "off" else LARGE_FOR_SAGEMAKER if is_risky else math.inf
         self.state.trained = stash_results(self._config.layout, command, files, max_bytes)
@@ -182,10 +193,11 @@ class NodeCheckpoints:
         return self.state.trained
 
     def restore_results(self, command: str) -> bool:
-        """It blocks."""
+        """Put back what `save_results` kept, and return True if training can be skipped. Blocks."""
         return recover_results(self._config.layout, self.state.trained, command)
 
     async def close(self) -> None:
+        """Wait for SageMaker's uploads, warn of any that it has not confirmed, and remove the backups."""
         unconfirmed = await self._markers.flush(self.is_too_late) if self._plan.checkpoint_sync == "sagemaker" else []
         if unconfirmed := [name for name in unconfirmed if not is_log(name)]:
             summary = (
@@ -253,6 +265,7 @@ class NodeCheckpoints:
         return messages.FolderSnapshot(listing, serial, folder.count, folder.was_read)
 
     def _linked_from_the_model(self) -> list[str]:
+        """Return the checkpoint files and folders that links in the model folder point to."""
         model, folder = self._config.layout.model, f"{self._path.resolve()}/"
         targets = (os.path.realpath(model / name) for name in list_files(model) if (model / name).is_symlink())
         return [target.removeprefix(folder) for target in targets if target.startswith(folder)]
@@ -267,7 +280,7 @@ class NodeCheckpoints:
             if self.folder.serial != notified_serial:
                 notified_serial = self.folder.serial
                 loop.call_soon_threadsafe(self._changed.set)
-            stop.wait(max(0.02, 5 * (time.thread_time() - began)))  # however large the folder, part of one core
+            stop.wait(max(0.02, 5 * (time.thread_time() - began)))  # at most a sixth of a core, for any folder
             self.folder.wait_for_change()
 
     def _is_being_written(self) -> bool:

@@ -1,4 +1,4 @@
-"""What the leader remembers across a spot interruption, in a file among the checkpoints."""
+"""What the leader remembers across a spot interruption, in a file among the checkpoints, and the saved results."""
 
 import contextlib
 import json
@@ -22,6 +22,8 @@ from orchestrator.node.system.hardware import free_bytes
 
 @dataclass
 class CheckpointState:
+    """The contents of `state.json`. The names of its fields are a stored format."""
+
     run: str = ""
     attempt: int = 0
     order: list[str] = field(default_factory=list)  # version 1 recorded only the names of checkpoints, oldest first
@@ -29,13 +31,13 @@ class CheckpointState:
     trained: dict[str, Any] | None = None
     commits: list[Manifest] = field(default_factory=list)  # oldest first
     highest: dict[str, list[int]] = field(default_factory=dict)  # the number in each series, up to the last commit
-    uploaded: bool = True  # false while SageMaker has not yet uploaded any commit whole
+    uploaded: bool = True  # false while SageMaker has not yet uploaded all of any commit
     hang_timeout: float | None = None  # once it has been doubled
     transport: str = ""  # once the default has failed
 
     @classmethod
     def load(cls, folder: Path) -> "CheckpointState":
-        """A file that cannot be read costs only what it remembered."""
+        """Read the state, or return an empty one if the file is unreadable. Raises JobFailure for a newer version."""
         try:
             values = json.loads((folder / STATE_KEY).read_bytes())
             if values["version"] > STATE_VERSION:
@@ -65,7 +67,7 @@ class CheckpointState:
 
 
 def copy_atomically(source: Path, target: Path) -> None:
-    """The copy has its name only once it is whole."""
+    """Copy a file, so that the copy has its name only once it is complete."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = renamed(target, IGNORED_SUFFIX)
     try:
@@ -78,7 +80,10 @@ def copy_atomically(source: Path, target: Path) -> None:
 def stash_results(
     layout: Layout, command: str, checkpoint_files: Iterable[str], max_bytes: float
 ) -> dict[str, Any] | None:
-    """An interruption wipes the model and output folders, so `finalize` could not go on without a copy of them."""
+    """Copy the model and output among the checkpoints, as `finalize` needs them and an interruption wipes them.
+
+    Returns the value for `CheckpointState.trained`, or None if they are too large or cannot be copied.
+    """
     drop_results(layout)
     paths = [layout.model / name for name in list_files(layout.model)]
     paths += [layout.output / name for name in list_files(layout.output) if not is_log(name)]
@@ -101,7 +106,7 @@ def drop_results(layout: Layout) -> None:
 
 
 def recover_results(layout: Layout, trained: dict[str, Any] | None, command: str) -> bool:
-    """Whether this very training is done, and all that it left is here again."""
+    """Put back the model and output, and return True, if this very command finished and all its files are here."""
     if not trained or trained["command"] != command:
         return False
     for name, size in trained["sizes"].items():

@@ -1,4 +1,4 @@
-"""This node's part in `sync: agent`: it has `bucket.py` upload and download, in a process beside the ranks."""
+"""This node's part in `sync: agent`: it runs `bucket.py` to upload and download, in a process beside the ranks."""
 
 import json
 import math
@@ -24,6 +24,8 @@ _ALTERNATIVE = "or set `checkpoints: {sync: sagemaker}`."
 
 
 class StoreClient:
+    """Calls the functions of `bucket.py`, each in a new process."""
+
     def __init__(self, config: NodeConfig, processes: ProcessManager) -> None:
         self._config = config
         self._processes = processes
@@ -68,7 +70,10 @@ class StoreClient:
 
 
 def move_to_the_large_volume(folder: Path) -> None:
-    """Without SageMaker's sync, the checkpoint folder is no volume of its own, and may lie on the small system disk."""
+    """Replace an empty checkpoint folder by a link into /tmp, if that has far more room.
+
+    Without SageMaker's sync, the folder is no volume of its own, and may lie on the small system disk.
+    """
     is_plain = not os.path.ismount(folder) and not folder.is_symlink() and not os.listdir(folder)
     if is_plain and (free_bytes("/tmp") or 0) > 2 * (free_bytes(folder) or math.inf):
         target = Path(tempfile.mkdtemp(dir="/tmp"), folder.name)
@@ -78,6 +83,7 @@ def move_to_the_large_volume(folder: Path) -> None:
 
 
 def _transfer_failure(host: str, what: str, error: str) -> JobFailure:
+    """Return the failure, with advice, for the error that the transfer process printed."""
     if "No module named 'boto" in error:
         advice = f"Add boto3 to the image or to `requirements`, {_ALTERNATIVE}"
         return failure(

@@ -1,3 +1,5 @@
+"""One node's checkpoint files: their formats, conditions, backups, uploads and state."""
+
 import asyncio
 import io
 import json
@@ -26,7 +28,7 @@ from tests.support.nodes import files_in
 
 
 def archive(text):
-    """What torch.save writes."""
+    """Return a zip file, which is what torch.save writes."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as file:
         file.writestr("data.pkl", text * 20)
@@ -42,7 +44,7 @@ COMPLETE = {
 
 
 @pytest.mark.parametrize("name", COMPLETE)
-def test_a_file_cut_anywhere_is_known_to_be_torn(tmp_path, name):
+def test_a_file_cut_anywhere_is_known_to_be_truncated(tmp_path, name):
     path = tmp_path / name
     for length in range(10, len(COMPLETE[name])):
         path.write_bytes(COMPLETE[name][:length])
@@ -65,7 +67,7 @@ def test_a_name_proves_nothing(tmp_path, name, contents):
 
 
 @pytest.mark.parametrize("is_killed", [False, True])
-def test_a_file_of_unknown_format_is_torn_if_it_was_open_at_the_kill(tmp_path, is_killed):
+def test_a_file_of_unknown_format_is_partial_if_it_was_open_at_the_kill(tmp_path, is_killed):
     folder = CheckpointFolder(tmp_path, None, guard=True)
     command = ["sh", "-c", "exec 3> state; printf 'step 2, and' >&3; echo; read _"]
     with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
@@ -79,7 +81,7 @@ def test_a_file_of_unknown_format_is_torn_if_it_was_open_at_the_kill(tmp_path, i
 
 @pytest.mark.parametrize("contents", [b"step 2", b""])
 @pytest.mark.parametrize("is_overwritten", [False, True])
-def test_a_look_in_the_middle_of_open_counts_no_extra_save(tmp_path, is_overwritten, contents):
+def test_a_poll_in_the_middle_of_open_counts_no_extra_save(tmp_path, is_overwritten, contents):
     folder, path = CheckpointFolder(tmp_path, None, guard=True), tmp_path / "state"
     folder.poll()
     if is_overwritten:
@@ -185,7 +187,7 @@ def test_training_counts_as_done_only_for_the_same_command_with_all_its_files(tm
     assert not recover_results(layout, trained, "command")
 
 
-def test_version_1_of_the_state_opens_and_a_torn_one_is_passed_over(tmp_path):
+def test_version_1_of_the_state_opens_and_a_truncated_one_is_ignored(tmp_path):
     (path := tmp_path / ".orchestrator/state.json").parent.mkdir()
     path.write_text('{"version": 1, "run": "r", "attempt": 3, "order": ["a"], "trained": null}')
     assert CheckpointState.load(tmp_path) == CheckpointState("r", 3, ["a"])

@@ -51,7 +51,7 @@ def say(*values):
 
 
 class Job:
-    """Each event of the run becomes a cue for its script, such as `checkpoint-2` for the second of that kind."""
+    """A local job in which each event becomes a cue for the script, such as `checkpoint-2` for the second of a kind."""
 
     def __init__(self, folder, script, resume=None, on_event=None, **keys):
         self.cues, self._on_event = folder / "cues", on_event
@@ -91,12 +91,12 @@ class Job:
 
 
 def when_stuck(action):
-    """Once the script has touched `stuck`, which it does after its first checkpoint has been uploaded."""
+    """Return a handler that stops or interrupts the job after its first upload, once the script has touched `stuck`."""
 
     def inject_fault(job, event):
-        if event.kind == "uploaded" and not (job.cues / "struck").exists():
+        if event.kind == "uploaded" and not (job.cues / "injected").exists():
             wait_for((job.cues / "stuck").exists)
-            (job.cues / "struck").touch()
+            (job.cues / "injected").touch()
             job.last.stop() if action == "stop" else job.folder.order("interrupt")
 
     return inject_fault
@@ -115,7 +115,7 @@ def test_delete_then_save_keeps_the_last_checkpoint(tmp_path, written):
 
 
 @pytest.mark.parametrize("resume", ["step-*", None])
-def test_a_folder_that_lacks_a_shard_is_passed_over_and_pruning_reaches_every_node(tmp_path, resume):
+def test_a_folder_that_lacks_a_shard_is_skipped_and_pruning_reaches_every_node(tmp_path, resume):
     script = """
         found = sorted(str(path.relative_to(folder)) for path in folder.glob("step-*/*.pt"))
         attempt and say(found, given and given.name)
@@ -229,7 +229,7 @@ def test_a_file_that_joins_later_and_a_save_that_once_lacks_one_mix_nothing(tmp_
     assert Job(tmp_path, script, "last").run().results == [[4, 4]]
 
 
-def test_a_checkpoint_that_finalize_tears_comes_back_and_one_from_prepare_is_not_newer(tmp_path):
+def test_a_checkpoint_that_finalize_truncates_comes_back_and_one_from_prepare_is_not_newer(tmp_path):
     script = "given.name == 'last.pt' and say(load(given)), save('last.pt', 1), wait('uploaded-1'), time.sleep(3)"
     finalize = ["sh", "-c", "test -e ${model_dir}/done || { truncate -s 100 ${checkpoint_dir}/last.pt; exit 1; }"]
     job = Job(tmp_path, script, "*.pt", prepare=["sh", "-c", "echo 1 > ${checkpoint_dir}/first.pt"], finalize=finalize)
@@ -282,7 +282,7 @@ def test_the_agent_keeps_so_many_and_a_new_container_gets_only_the_newest_and_th
     ]
 
 
-def test_notes_that_are_empty_or_late_and_fewer_shards_cost_no_checkpoint(tmp_path):
+def test_sidecars_that_are_empty_or_late_and_fewer_shards_cost_no_checkpoint(tmp_path):
     script = """
         given and say(given.name)
         for step, shards in enumerate((4, 4, 2), 1):

@@ -11,13 +11,15 @@ from orchestrator.node.link.calls import call_each
 
 
 class AgentSync(SyncStrategy):
+    """Uploads each commit to the store, sending only the files that the last stored manifest lacks."""
+
     stored = Manifest()  # the newest in the store
-    last_number = 0  # of any manifest there, be it damaged
+    last_number = 0  # the highest of any manifest there, even a damaged one
     _last_tried = 0
     _state_is_new = False
 
     async def step(self, backed_up: Manifest) -> bool:
-        """When saves outrun the uploads, those between are skipped."""
+        """Upload that commit if it is new, and any new state. Saves that outrun the uploads are skipped."""
         self._state_is_new |= await self._write_state(())
         is_committed = backed_up.time if backed_up.name else saved_files(backed_up)
         if backed_up.number > self._last_tried and is_committed:
@@ -34,8 +36,12 @@ class AgentSync(SyncStrategy):
             await self._publish(None)
 
     async def _upload(self, manifest: Manifest, hosts: Collection[str] | None = None) -> bool:
-        """Whether there is a new manifest in the store. A file that changes under its upload voids the commit."""
+        """Upload a commit's files from `hosts` or all nodes, and publish it. Returns whether a manifest was stored.
+
+        Nothing is stored if one of the checkpoint's own files changed during its upload.
+        """
         before, number = self.stored.files, max(manifest.number, self.stored.number + 1, self.last_number + 1)
+        # `files` gathers what needs no more uploading: links, unchanged files, and then each finished upload.
         files = {name: file for name, file in manifest.files.items() if file.link}
         for name, file in manifest.files.items():
             if name in before and _version(before[name]) == _version(file):
@@ -59,7 +65,7 @@ class AgentSync(SyncStrategy):
         if missing & (manifest.own_files | linked_from(manifest.own_files, manifest.files)).keys():
             return False
         files |= {name: before[name] for name in missing & before.keys()}
-        self.last_number = number  # even if we never hear that it was written
+        self.last_number = number  # set first, as the manifest may be stored even if the call fails
         await self._publish(stored := replace(manifest, number=number, files=files))
         self.stored = stored
         self._on_uploaded(manifest)
@@ -71,5 +77,5 @@ class AgentSync(SyncStrategy):
 
 
 def _version(file: SavedFile) -> tuple[object, ...]:
-    """A log's fingerprint is taken only when it is uploaded."""
+    """Return what identifies a file's contents. A log's fingerprint is left out, as only its upload takes one."""
     return file.size, file.written, file.link, file.save and file.fingerprint

@@ -8,7 +8,7 @@ from orchestrator.node.system.clock import Clock
 
 
 class CheckpointAnnouncer:
-    """Each kind of event comes at most once a second, and for the newest."""
+    """Emits `checkpoint` and `uploaded` events, each kind at most once a second and for the newest save."""
 
     def __init__(self, console: Console, clock: Clock, under_sagemakers_sync: bool) -> None:
         self._console = console
@@ -18,11 +18,13 @@ class CheckpointAnnouncer:
         self._last_emitted: dict[str, tuple[int, float]] = {}  # by kind, the last save and the time
 
     def announce(self, kind: str, manifest: Manifest) -> None:
+        """Queue an event of that kind, unless this save or a later one has had it."""
         if manifest.name and manifest.save > self._last_emitted.get(kind, (0, 0))[0]:
             self._pending[kind] = manifest
         self.flush(at_once=False)
 
     def announce_resumed(self, manifest: Manifest, pattern: str | None) -> None:
+        """Tell what an attempt resumes from, and count new saves from there."""
         self.flush()
         self._last_emitted["checkpoint"] = manifest.save, float("-inf")
         self._last_emitted["uploaded"] = (
@@ -36,6 +38,7 @@ class CheckpointAnnouncer:
             self._console.event("resumed", checkpoint=checkpoint, at="train", name=manifest.name, committed_at=saved_at)
 
     def flush(self, at_once: bool = True) -> None:
+        """Emit the queued events; without `at_once`, only those whose second has passed."""
         for kind in sorted(self._pending):
             if at_once or self._clock.now() - self._last_emitted.get(kind, (0, float("-inf")))[1] >= 1:
                 manifest = self._pending.pop(kind)
@@ -54,4 +57,5 @@ class CheckpointAnnouncer:
 
 
 def describe(manifest: Manifest) -> str:
+    """Return a checkpoint's name for use in a message."""
     return "the checkpoint folder" if manifest.name == WHOLE_FOLDER else manifest.name

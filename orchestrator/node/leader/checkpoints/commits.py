@@ -1,5 +1,8 @@
 """The leader's record of committed checkpoints, and the rule for committing the next. No I/O and no clock.
 
+To *commit* a save is to accept it as complete, and to record its files in a manifest. Backups, uploads and restarts all
+go by the commits.
+
 A save with a counterpart of every file of the last one is committed as soon as it is closed, since a restart would take
 it anyway. Any other must first stay unchanged on every node for a moment, while all ranks train on.
 """
@@ -25,14 +28,21 @@ from orchestrator.node.checkpoints.listing import FileInfo, Listing, Listings, m
 from orchestrator.node.leader.checkpoints.manifests import ManifestBuilder, link_target
 from orchestrator.node.leader.checkpoints.saves import Change, Save, SaveGrouper
 
+# Seconds for which a save must stay unchanged: a first save, one that lacks a file, and the upper limit.
 _FIRST_QUIET, _QUIET, _LONGEST_QUIET = 0.5, 2.0, 120.0
 _FIRST_WITHOUT_COLLECTIVES, _WITHOUT_COLLECTIVES = 5.0, 30.0  # for ranks that have a group, but no longer use it
-_UNKNOWN_PAUSE = 15.0
-_SIDE_FILES_INTERVAL = 5.0
+_UNKNOWN_PAUSE = 15.0  # assumed between the files of a save whose times are lost
+_SIDE_FILES_INTERVAL = 5.0  # between commits of files that only lie beside the checkpoint
 _HISTORY_LENGTH = 4
 
 
 class CommitLog:
+    """The last few commits, and the changes that the nodes have reported since.
+
+    Call `begin` before an attempt, `observe` and `commit` while it runs, and `commit_at_the_end` after it. Their `now`
+    is the leader's clock, and `time` is the date to record in a manifest.
+    """
+
     def __init__(self, pattern: str | None, artifacts: Collection[str] = (), history: Iterable[Manifest] = ()) -> None:
         self.pattern = pattern
         self.manifests = ManifestBuilder(pattern, artifacts)
@@ -40,17 +50,17 @@ class CommitLog:
         older = (name for name, file in self.newest.files.items() if file.save < self.newest.save)
         self.manifests.retained = {step.path for name in older if (step := step_of(name, pattern))}
         self.draft: Manifest | None = None  # the very first save before it is committed, so that it can be backed up
-        self.highest: dict[str, list[int]] = {}  # of the steps that are no news, by series
+        self.highest: dict[str, list[int]] = {}  # by series, the highest step number in the baseline
         self.listings: dict[str, Listing] = {}
-        self.changes: dict[str, Change] = {}
+        self.changes: dict[str, Change] = {}  # the files that differ from the baseline
         self._saves = SaveGrouper(pattern)
-        self._accounted: dict[str, dict[str, FileInfo]] = {}  # by host, the copies that are no news
-        self._seen: dict[str, tuple[object, float, float]] = {}  # each changed name's copies, and since when
-        self._pruned: set[Step] = set()  # since the last look
+        self._accounted: dict[str, dict[str, FileInfo]] = {}  # the baseline, by host; size -1 marks a deleted file
+        self._seen: dict[str, tuple[object, float, float]] = {}  # each change's versions, first and last seen
+        self._pruned: set[Step] = set()  # the steps deleted since the last `observe`
         self._ever_pruned: set[str] = set()
-        self._left_out: set[str] = set()  # by the last save
+        self._left_out: set[str] = set()  # the expected files that the last save lacked
         self._late: dict[str, int] = {}  # changes to committed steps, with the save of each
-        self._gone: set[str] = set()  # the files of the last commit that were already nowhere then
+        self._gone: set[str] = set()  # the files of the last commit that no node had even then
         self._extendable_save = 0  # a save that had no counterparts, and that further files may yet join
         self._side_files_at = -math.inf
 
@@ -59,7 +69,7 @@ class CommitLog:
         return self.history[-1] if self.history else Manifest()
 
     def begin(self, listings: Listings, unaccounted: Collection[str] = ()) -> None:
-        """From here on, what differs from these listings is a new save, and so are the `unaccounted` names."""
+        """Take these listings as the baseline. What differs from them is a new save, as is all `unaccounted`."""
         self._saves, self._seen, self.draft = SaveGrouper(self.pattern), {}, None
         self._accounted = {
             host: {name: info for name, info in listing.files.items() if name not in unaccounted}
@@ -70,7 +80,7 @@ class CommitLog:
         self.observe(listings, 0)
 
     def observe(self, listings: Listings, now: float) -> None:
-        """Takes the new listings of any nodes."""
+        """Take new listings from any of the nodes, and work out `changes` again."""
         self.listings.update(listings)
         infos: dict[str, dict[str, tuple[FileInfo, int]]] = defaultdict(dict)
         for host, listing in self.listings.items():
@@ -91,7 +101,7 @@ class CommitLog:
         self._saves.observe({name: change for name, change in self.changes.items() if name not in self._late}, now)
 
     def commit(self, now: float, trained_since: float, no_rank_waits: bool, time: float) -> None:
-        """Commits all that can be. Every rank is known to have trained on after `trained_since`."""
+        """Commit every save that is ready. All ranks are known to have trained on after `trained_since`."""
         side_files_are_due = now >= self._side_files_at + _SIDE_FILES_INTERVAL
 
         def has_settled(save: Save) -> bool:
@@ -121,15 +131,16 @@ class CommitLog:
             self.draft = self.manifests.next_manifest(self.newest, first, self.listings, ())
 
     def commit_at_the_end(self, time: float, exited_well_after: float = math.inf) -> None:
-        """Once no rank runs. A save that is not complete stays uncommitted, unless all ranks exited 0 after it.
+        """Commit what can be resumed from, once no rank runs.
 
-        They may exit so in the middle of a save that a signal interrupts, hence the time, in nanoseconds.
+        A save that is not complete stays uncommitted, unless all ranks exited well and it was written after
+        `exited_well_after`, in nanoseconds. Ranks may exit well in the middle of a save that a signal interrupts.
         """
 
         def is_final(save: Save) -> bool:
             return all(change.info.written > exited_well_after for change in save.changes.values())
 
-        # A torn note must not cost the weights beside it.
+        # A partial sidecar must not cost the weights beside it.
         optional = {series_of(name) for name, file in self.newest.files.items() if file.optional}
         partial = {n: c for n, c in self.changes.items() if not c.finished and series_of(n) in optional}
         partial = {
@@ -141,13 +152,13 @@ class CommitLog:
             self.draft = None  # the folder has all of it, and perhaps more
 
     def adopt(self, manifest: Manifest) -> None:
-        """Makes it the newest commit, as the job goes on from it."""
+        """Make this manifest the newest commit, as the job goes on from it."""
         if manifest != self.newest:
             older = [commit for commit in self.history if commit.save < manifest.save]
             self.history = [*older, replace(manifest, number=max(manifest.number, self.newest.number + 1))]
 
     def saves(self) -> Iterator[Save]:
-        """All that is uncommitted."""
+        """Yield all uncommitted changes, grouped into saves."""
         late: dict[int, dict[str, Change]] = defaultdict(dict)
         for name in self._late.keys() & self.changes.keys():
             if self.changes[name].finished:
@@ -164,9 +175,10 @@ class CommitLog:
                 yield replace(save, joins=self.newest.save) if self._completes_first_save(save) else save
 
     def _commit_while(self, accepts: Callable[[Save], bool], time: float) -> None:
+        """Commit closed saves, one at a time, for as long as `accepts` takes one."""
         while save := next(filter(accepts, self._closed_saves()), None):
             if not save.joins and self.manifests.is_checkpoint(save.changes, self.newest):
-                # What two saves in a row have gone without is no part of them.
+                # A file that two saves in a row have lacked is no longer expected.
                 left_out = set() if save.complete else save.counterparts.keys() - save.changes.keys()
                 dropped, self._left_out = left_out & self._left_out, left_out
                 save = replace(
@@ -185,7 +197,7 @@ class CommitLog:
             self._account_for([*save.changes, *save.earlier])
 
     def _closed_saves(self) -> Iterator[Save]:
-        """Less those that point to a save which is still uncommitted, and steps that so far have only notes."""
+        """Yield the finished saves, except those that refer to an uncommitted one, or still lack their weights."""
         for save in self.saves():
             named = {path for change in save.changes.values() for path in change.info.mentions}
             named |= {link_target(name, change.info.link) for name, change in save.changes.items() if change.info.link}
@@ -196,6 +208,7 @@ class CommitLog:
                 yield save
 
     def _change(self, name: str, by_host: Mapping[str, tuple[FileInfo, int]], now: float) -> Change:
+        """Combine the nodes' versions of one changed file, and track when it last changed."""
         versions = [(host, info.version, info.condition == "open") for host, (info, _) in by_host.items()]
         before, first, last = self._seen.get(name, (None, now, now))
         last = last if versions == before else now
@@ -205,7 +218,10 @@ class CommitLog:
         return Change(host, by_host[host][0], max(writes for _, writes in by_host.values()), first, last, finished)
 
     def _classify_late_files(self) -> None:
-        """A file that is added to an existing step does not make that step the newest."""
+        """Find the files that were added to an existing step, which must not make that step the newest.
+
+        They join their step's save if the newest commit has that, and are otherwise no longer treated as changes.
+        """
         steps = {name: step for name in self.changes if (step := step_of(name, self.pattern))}
         known = {n for files in self._accounted.values() for n, info in files.items() if info.size >= 0 and steps}
         known |= {name for name in steps if name in self.newest.files}
@@ -220,7 +236,7 @@ class CommitLog:
             del self.changes[name]
 
     def _retain_surviving_steps(self) -> None:
-        """Such as the best so far, or every tenth: it comes back into the manifest."""
+        """Bring back into the manifest each step that outlived a later one, such as the best so far, or every tenth."""
         if not self._pruned or not self.history:
             return
         pruned, self._pruned = self._pruned, set()
@@ -242,6 +258,7 @@ class CommitLog:
             self.history[-1] = replace(self.newest, number=self.newest.number + 1, files=files | self.newest.files)
 
     def _account_for(self, names: Collection[str]) -> None:
+        """Move these files from `changes` into the baseline."""
         for name in names:
             self.changes.pop(name)
             self._seen.pop(name, None)
@@ -250,7 +267,7 @@ class CommitLog:
             self._accounted[host] |= {name: listing.files[name] for name in names if name in listing.files}
 
     def _longest_pause(self, files: Mapping[str, SavedFile]) -> float:
-        """In seconds, between the files of one save."""
+        """Return the longest gap between the files of one save, in seconds."""
         times = sorted(file.written for file in files.values() if not file.optional)
         if len(times) > 1 and not times[0]:  # S3 keeps no times
             return self.newest.pause if self.newest.time else _UNKNOWN_PAUSE
@@ -261,12 +278,12 @@ class CommitLog:
             self.highest[step.series] = max(list(step.number), self.highest.get(step.series, []))
 
     def _is_added_to_the_checkpoint(self, save: Save) -> bool:
-        """Whether it only adds to the folder that `resume.from` matches kinds of file that the last save lacked."""
+        """Return whether a save only adds new kinds of file to the folder that `resume.from` matches."""
         in_folder = all(resume_match(name, self.pattern) == self.newest.name != name for name in save.changes)
         return in_folder and set(map(series_of, save.changes)).isdisjoint(map(series_of, self.newest.own_files))
 
     def _completes_first_save(self, save: Save) -> bool:
-        """A first save can be committed too soon, as nothing yet tells what belongs to it."""
+        """Return whether these files belong to a first save, committed too soon as nothing told what it consists of."""
         first = self.newest
         if not first.save or first.save != self._extendable_save:
             return False
@@ -284,11 +301,13 @@ class CommitLog:
         return is_data and {resume_match(name, self.pattern) for name in save.changes} <= {None, first.name}
 
     def _can_be_draft(self, save: Save) -> bool:
+        """Return whether this is a checkpoint that was written once, is closed, and has more files than the draft."""
         once = all(change.writes == 1 and change.info.condition == "closed" for change in save.changes.values())
         has_all = not self.draft or len(save.changes) > len(self.draft.own_files)
         return once and has_all and self.manifests.is_checkpoint(save.changes, self.newest)
 
     def _is_superseded(self, first: Manifest) -> bool:
+        """Return whether the script has changed the draft's files, or has begun another step."""
         files = first.own_files
         if any(name not in self.changes or not self.changes[name].info.matches(file) for name, file in files.items()):
             return True
@@ -297,6 +316,7 @@ class CommitLog:
         return any(step and numbers.get(step.series, step.number) != step.number for step in steps)
 
     def _may_resume_from(self, save: Save) -> bool:
+        """Return whether a save that was uncommitted when the ranks ended is safe to commit."""
         if save.counterparts or not self.newest.name:
             # In S3, files that are overwritten in place may each be from another save.
             needed = [name for name, file in save.counterparts.items() if not file.optional and not file.link]
@@ -308,7 +328,7 @@ class CommitLog:
         return not replaces_newest or not self._shape(self.newest.own_files) - self._shape(save.files)
 
     def _shape(self, files: Mapping[str, SavedFile]) -> Counter[str]:
-        """How many files of each kind its newest match of `resume.from` has."""
+        """Count the files of each series in the newest match of `resume.from` among these."""
         path = self.manifests.name_of(files)
         inner = (name[len(path) :] for name, file in files.items() if is_within(name, {path}) and not file.optional)
         return Counter(map(series_of, inner))

@@ -1,4 +1,4 @@
-"""The leader's conduct of checkpoints through a job: what each attempt and `finalize` find, and what is left in S3."""
+"""Takes the checkpoints through a job: what each attempt and `finalize` find, and what is left in S3."""
 
 import asyncio
 import glob
@@ -40,12 +40,18 @@ from orchestrator.node.log.console import Console
 from orchestrator.node.orders import ListCheckpoints, RestoreCheckpoint
 from orchestrator.node.system.clock import Clock, cancel
 
-_SMALL_CHECKPOINT = 1e9  # bytes; a second upload of this is worth it against a lost node, even without spot
+_SMALL_CHECKPOINT = 1e9  # bytes; up to here, a second upload is worth it against a lost node, even without spot
 _LAST_UPLOAD_AFTER_A_STOP = 113.0  # of SageMaker's 120 seconds
 _TOO_MANY_FILES_ADVICE = "Keep other data out of ${checkpoint_dir}, or name the checkpoints under `resume.from`."
 
 
 class CheckpointManager:
+    """The leader's entry point for checkpoints.
+
+    Before each attempt come `refresh_listings`, `choose` and `restore`, and after the last `collect_after_training`. A
+    job that ends early calls `roll_back_partial_saves`, and every job calls `finish`.
+    """
+
     def __init__(
         self, config: NodeConfig, inherited: Inherited, nodes: Coordinator, call: Caller, console: Console, clock: Clock
     ) -> None:
@@ -57,7 +63,7 @@ class CheckpointManager:
             else CheckpointState(config.run, 0, found.order, found.trained, found.commits, found.highest)
         )
         self.read: bool | None = None  # whether the script has read the checkpoint of this attempt
-        self.died_after_reading = math.inf  # seconds from its last use of that
+        self.died_after_reading = math.inf  # seconds from the script's last use of that to a rank's death
         self._plan, self._host = plan, config.topology.host
         self._nodes, self._call, self._console, self._clock = nodes, call, console, clock
         self._artifacts = _artifacts_among_checkpoints(config)
@@ -67,7 +73,7 @@ class CheckpointManager:
         self._watcher = SaveWatcher(
             plan, self._commits, self._sync, nodes.cluster, call, console, clock, self._on_snapshot, self._note_commit
         )
-        self._is_first_listing = True  # until the folder has been looked at
+        self._is_first_listing = True  # until the folder has been listed
         self._has_trained = self._is_training_over = self._awaits_reading = self._has_warned = False
         self._too_many: dict[str, int] = {}
         if damaged := inherited.downloaded.damaged:
@@ -78,18 +84,20 @@ class CheckpointManager:
         return self._commits.history
 
     async def refresh_listings(self) -> None:
-        """Takes in what all nodes have, once no rank runs."""
+        """List every node's folder, and commit what can be. Call this only while no rank runs."""
         await self._watcher.stop()
         await self._apply_snapshots(await self._nodes.gather(ListCheckpoints()))
         for host, count in self._too_many.items():
             raise failure("bad-config", host, _too_many(count), _TOO_MANY_FILES_ADVICE)
 
     def choose(self, avoiding: Collection[str] = ()) -> ResumePoint:
+        """Return the checkpoint to resume from, other than those whose `identity` is in `avoiding`."""
         if not self._plan.checkpoint_guard:
             return resume_point.choose_unguarded(self._commits, self.state.order)
         return resume_point.choose(self._commits, self.state.order, avoiding)
 
     async def choose_before(self, failed: ResumePoint) -> ResumePoint:
+        """Return the checkpoint before one that failed to load, downloading it from the store if need be."""
         avoiding = [resume_point.identity(failed.manifest)]
         if not self.choose(avoiding).manifest.name and isinstance(self._sync, AgentSync):
             earlier = await self._call(self._host, DownloadEarlier(failed.manifest.save))
@@ -98,11 +106,11 @@ class CheckpointManager:
         return self.choose(avoiding)
 
     def prefer(self, manifest: Manifest) -> None:
-        """For one that was passed over in vain."""
+        """Make a checkpoint the newest again, after the one before it did no better."""
         self._commits.adopt(manifest)
 
     async def restore(self, chosen: ResumePoint) -> None:
-        """Has every node's folder look as the choice says, and watches for saves from then on."""
+        """Put the chosen checkpoint in place on every node, and watch for saves from then on."""
         self._begin(chosen, await self._nodes.gather(self._orders(chosen, None, for_training=True)))
         self._announcer.announce_resumed(self._commits.newest, self._plan.resume_from)
         self.state.attempt, self.state.trained = self._nodes.attempt.number, None
@@ -112,7 +120,7 @@ class CheckpointManager:
         self._watcher.start()
 
     async def collect_after_training(self) -> list[str]:
-        """After training, brings the leader what `finalize` and `artifacts` need. Returns the checkpoint's files."""
+        """Bring the leader what `finalize` and `artifacts` need, and return the names of the checkpoint's files."""
         await self._watcher.stop()
         links = {
             name: file for name, file in self._commits.newest.files.items() if file.link and self._is_first_listing
@@ -141,7 +149,7 @@ class CheckpointManager:
         return sorted(saved_files(self._commits.newest).keys() & merged.keys())
 
     async def roll_back_partial_saves(self) -> None:
-        """When a job ends early: no torn save may stay where `artifacts` or a later run would find it."""
+        """Leave no partial save where `artifacts` or a later run would find it, when a job ends early."""
         try:
             if self._has_trained or self._is_training_over:
                 await self._roll_back_partial_saves()
@@ -154,10 +162,10 @@ class CheckpointManager:
         await self._apply_snapshots(answers)
         changes = self._commits.changes.items()
         if self._is_training_over and not any(n in self._commits.newest.files and not c.finished for n, c in changes):
-            return  # what `finalize` has written stays, unless it has torn a checkpoint
+            return  # what `finalize` has written stays, unless it has left a checkpoint partial
         chosen = self.choose()
         if not chosen.manifest.name:
-            return  # a first save that is not whole is left for its owner to look at
+            return  # a first save that is not complete is left for the user to inspect
         # A node that has destroyed a file of its own puts it back, so that SageMaker uploads it again.
         files = {name: file for name, file in chosen.manifest.files.items() if file.host in answers}
         wanted = {
@@ -172,12 +180,12 @@ class CheckpointManager:
         self._begin(chosen, await self._nodes.gather_best_effort({host: orders[host] for host in answers}))
 
     async def finish(self, completed: bool, stopped_at: float | None) -> None:
-        """Sees the last checkpoint into S3, for as long as the nodes that have it are there."""
+        """Wait for the last checkpoint to reach S3, while there is time and the nodes that have it are there."""
         await self._watcher.stop(uploads_too=True)
         if not self._has_trained and not self._is_training_over:
             return
         cluster = self._nodes.cluster
-        self.state.trained = None if completed else self.state.trained  # a job that is given these trains for itself
+        self.state.trained = None if completed else self.state.trained  # so that a run started from these trains
         hosts = [host for host, contact in cluster.contacts().items() if not contact.is_out_of_reach]
         uploading = asyncio.create_task(self._sync.finish(hosts, completed))
         while not (await asyncio.wait([uploading], timeout=HEARTBEAT))[0]:
@@ -213,6 +221,7 @@ class CheckpointManager:
         return sync
 
     async def _apply_snapshots(self, answers: Mapping[str, FinalSnapshot], is_done: bool = False) -> None:
+        """Take the nodes' final listings, commit what can be, and record whether the script read its checkpoint."""
         listings = {host: answer.listing for host, answer in answers.items()}
         self._too_many = {host: answer.file_count for host, answer in answers.items() if answer.file_count > MAX_FILES}
         times = [answers[host].exited_well_after if host in answers else None for host in self._nodes.cluster.members]
@@ -243,7 +252,7 @@ class CheckpointManager:
         self.died_after_reading = min((each for each in seconds if each is not None), default=math.inf)
 
     async def _restore(self, chosen: ResumePoint, wanted: Mapping[str, Collection[str]]) -> None:
-        """For the nodes that have anything to do."""
+        """Send the order to restore to those nodes that have anything to fetch or to prune."""
         orders = {host: order for host, order in self._orders(chosen, wanted).items() if order.lacking or order.prune}
         for host, answer in (await self._nodes.gather(orders)).items():
             self._commits.listings[host] = answer.listing
@@ -259,6 +268,7 @@ class CheckpointManager:
         }
 
     def _begin(self, chosen: ResumePoint, answers: Mapping[str, FolderSnapshot]) -> None:
+        """Make the chosen checkpoint the newest commit, and the restored folders the baseline for new saves."""
         listings = {host: answer.listing for host, answer in answers.items()}
         self._commits.adopt(chosen.manifest)
         self._commits.begin({**self._commits.listings, **listings})
@@ -266,6 +276,7 @@ class CheckpointManager:
         self._watcher.serials = {host: answer.serial for host, answer in answers.items()}
 
     def _artifact_files(self, manifest: Manifest) -> Collection[str]:
+        """Return the manifest's files that `artifacts` names, and those that links among them lead to."""
         named = {name: file for name, file in manifest.files.items() if is_artifact(name, self._artifacts)}
         return named | linked_from(named, manifest.files)
 
@@ -294,7 +305,10 @@ def _too_many(count: int) -> str:
 
 
 def _artifacts_among_checkpoints(config: NodeConfig) -> list[str]:
-    """As globs within that folder. `*` there also matches a slash, so they match no less than in `artifacts`."""
+    """Return the `artifacts` that lie in the checkpoint folder, as globs within it.
+
+    `*` in these also matches a slash, so they match no less than they do in `artifacts`.
+    """
     folder = f"{config.layout.checkpoints}/"
     paths = (f"{os.path.normpath(config.folder / artifact)}/" for artifact in config.fill(config.plan.artifacts))
     return [

@@ -1,4 +1,8 @@
-"""What goes into a manifest, and what is left out of it. No I/O."""
+"""Decides what goes into a manifest, and what is left out of it. No I/O.
+
+A *manifest* is the record of one commit: the size, fingerprint and host of each file of the checkpoint, and of the
+files beside it that a resumed job should also find. `contract/checkpoints.py` has its stored format.
+"""
 
 import os
 from collections.abc import Collection, Mapping
@@ -22,7 +26,7 @@ Files = Mapping[str, SavedFile]
 
 
 class ManifestBuilder:
-    """Builds the manifests of one job."""
+    """Builds the manifests of one job. Its `artifacts` are globs within the checkpoint folder."""
 
     def __init__(self, pattern: str | None, artifacts: Collection[str] = ()) -> None:
         """`artifacts` are globs within the checkpoint folder."""
@@ -31,7 +35,7 @@ class ManifestBuilder:
         self._artifacts = artifacts
 
     def is_checkpoint(self, names: Collection[str], previous: Manifest) -> bool:
-        """Whether a save of these files takes the place of the previous checkpoint, or only lies beside it."""
+        """Return whether a save of these files takes the place of the previous checkpoint, or only lies beside it."""
         has_data = not all(map(is_sidecar, previous.own_files))
         if self._pattern:
             names = [name for name in names if resume_match(name, self._pattern)]
@@ -41,7 +45,7 @@ class ManifestBuilder:
     def next_manifest(
         self, previous: Manifest, save: Save, listings: Listings, gone_before: Collection[str]
     ) -> Manifest:
-        """The manifest that commits this save. A deleted file stays in it until it is replaced, or was gone before."""
+        """Return the manifest that commits this save. A deleted file stays until it is replaced, or was gone before."""
         number, present = previous.number + 1, {name for listing in listings.values() for name in listing.files}
         own = self._mark_optional_sidecars(save)
         is_new = not save.joins and self.is_checkpoint(own, previous)
@@ -50,7 +54,7 @@ class ManifestBuilder:
         unchanged = {name: file for name, file in unchanged.items() if name in present}
         joins = save.joins or (0 if is_new else next((file.save for file in unchanged.values()), 0))
         files = {name: file for name, file in previous.files.items() if file.save}
-        # Two numbers for each commit: the lower is for steps that were passed over.
+        # Each commit has two save numbers: the odd one is for earlier steps that were never committed.
         files |= {n: replace(c.info.saved_on(c.host), save=2 * number - 1) for n, c in save.earlier.items()}
         files |= {name: replace(file, save=joins or 2 * number) for name, file in (unchanged | own).items()}
         manifest = replace(previous, number=number, save=2 * number if is_new else previous.save, files=files)
@@ -69,7 +73,7 @@ class ManifestBuilder:
         return self.with_logs(replace(manifest, name=name, files=self.still_needed(files, listings)), listings)
 
     def still_needed(self, files: Files, listings: Listings) -> dict[str, SavedFile]:
-        """Without the older steps of each lineage, unless spared, or named by a link, a newer file or `artifacts`."""
+        """Drop the older steps of each lineage, unless retained, or named by a link, a newer file or `artifacts`."""
         steps = {name: step for name in files if (step := step_of(name, self._pattern))}
         newest: dict[str, int] = {}
         for name, step in steps.items():
@@ -81,7 +85,7 @@ class ManifestBuilder:
         return {n: f for n, f in files.items() if n in rest or is_within(n, named) or is_artifact(n, self._artifacts)}
 
     def with_logs(self, manifest: Manifest, listings: Listings) -> Manifest:
-        """With the logs as they are now, which belong to no save."""
+        """Return the manifest with the logs as they are now. Logs belong to no save."""
         files = {name: file for name, file in manifest.files.items() if file.save}
         steps = {step.path for name in files if (step := step_of(name, self._pattern))}
         for name, (host, info) in merge(listings).items():
@@ -91,7 +95,7 @@ class ManifestBuilder:
         return replace(manifest, files=files)
 
     def name_of(self, files: Files) -> str:
-        """The newest match of `resume.from`, or else the one file or folder that has the weights."""
+        """Return the newest match of `resume.from`, or else the one file or folder that has the weights."""
         data = [name for name in files if not is_sidecar(name) and not files[name].link] or list(files)
         if matches := [name for name in files if resume_match(name, self._pattern)]:
             matches = [name for name in matches if not is_sidecar(name)] or matches
@@ -101,7 +105,11 @@ class ManifestBuilder:
         return os.path.commonpath(list(steps or data)) or WHOLE_FOLDER
 
     def _mark_optional_sidecars(self, save: Save) -> dict[str, SavedFile]:
-        """A note from before the weights beside it, if it were saved with them, would be there before them again."""
+        """Return the save's files, with the sidecars that were written before the weights marked optional.
+
+        If such a file is part of every save, it will be there before the next weights too, so no commit need wait for
+        it.
+        """
         files = save.files
         began = min((file.written for name, file in files.items() if not is_sidecar(name)), default=None)
         for name, file in files.items():
@@ -116,11 +124,12 @@ class ManifestBuilder:
 
 
 def link_target(name: str, link: str) -> str:
+    """Return the path within the checkpoint folder that the link `name` points to."""
     return os.path.normpath(os.path.join(os.path.dirname(name), link))
 
 
 def linked_from(links: Files, files: Files) -> dict[str, SavedFile]:
-    """Those of the files that these links lead to."""
+    """Return those of `files` that these links lead to, also by way of other links."""
     found: dict[str, SavedFile] = {}
     while targets := {link_target(name, file.link) for name, file in links.items() if file.link}:
         links = {name: file for name, file in files.items() if name not in found and is_within(name, targets)}
@@ -129,5 +138,5 @@ def linked_from(links: Files, files: Files) -> dict[str, SavedFile]:
 
 
 def is_artifact(name: str, globs: Collection[str]) -> bool:
-    """Whether a glob may match it, or a folder above it."""
+    """Return whether a glob may match this file, or a folder above it."""
     return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*") for pattern in globs)

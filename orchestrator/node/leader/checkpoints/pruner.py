@@ -7,7 +7,10 @@ from orchestrator.node.checkpoints.listing import Listing, Listings
 
 
 class Pruner:
-    """Of what another node has written itself, it deletes only the remains of numbered checkpoints."""
+    """Notices deletes in the nodes' listings, and works out what the other nodes must delete too.
+
+    Of the files that another node has written itself, only the remains of numbered checkpoints are deleted.
+    """
 
     def __init__(self, pattern: str | None) -> None:
         self._pattern = pattern
@@ -16,10 +19,11 @@ class Pruner:
         self._folders: dict[str, int] = {}
 
     def begin(self, listings: Listings) -> None:
-        """What is missing from these listings was not deleted by the script."""
+        """Start afresh from these listings. What is missing from them was not deleted by the script."""
         self._before, self._files, self._folders = dict(listings), {}, {}
 
     def observe(self, listings: Listings, commit: int) -> None:
+        """Record what has been deleted since each node's last listing. `commit` is the newest committed save."""
         for host, listing in listings.items():
             before, self._before[host] = self._before.get(host, Listing()), listing
             if not listing.is_complete:
@@ -37,7 +41,7 @@ class Pruner:
                     name = name.rpartition("/")[0]
 
     def due(self, before_commit: float, keeping: Collection[str]) -> dict[str, list[str]]:
-        """For each node, the files and folders to delete. Each is given once."""
+        """Return, for each node, the files and folders to delete, except `keeping`. Each is returned only once."""
         folders = {path for path, commit in self._folders.items() if commit < before_commit}
         folders -= {folder for name in keeping if folders for folder in _folders_above(name)}
         files = {n: written for n, (written, commit) in self._files.items() if commit < before_commit}

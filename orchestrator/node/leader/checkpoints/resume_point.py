@@ -22,13 +22,15 @@ from orchestrator.node.orders import RestoreCheckpoint
 
 @dataclass(frozen=True)
 class ResumePoint:
+    """The checkpoint to resume from, and the files that must be quarantined for the script to find it."""
+
     manifest: Manifest = field(default_factory=Manifest)  # each file's host has it, in place or as a backup
-    skipped: list[str] = field(default_factory=list)  # files of newer saves, which must be out of sight
+    skipped: list[str] = field(default_factory=list)  # files of newer saves, to be quarantined
 
     def orders(
         self, listings: Listings, wanted: Mapping[str, Collection[str]] | None = None
     ) -> dict[str, RestoreCheckpoint]:
-        """For each node, the files to put in place and to set aside. It fetches all that it lacks, or only `wanted`."""
+        """Return each node's order to restore this checkpoint. A node gets all that it lacks, or only `wanted`."""
         files, own = self.manifest.files, self.manifest.own_files
         needed = sorted({file.save for file in (own | linked_from(own, files)).values()})
         orders = {}
@@ -48,7 +50,7 @@ class ResumePoint:
 
 
 def match_inherited_files(commits: CommitLog, listings: Listings, highest: Mapping[str, list[int]]) -> None:
-    """Tells which of a new container's files are those of its commits, and which are newer."""
+    """Begin `commits` in a new container: tell which downloaded files are those of its commits, and which are newer."""
     pattern, merged = commits.pattern, merge(listings)
 
     def without_time(name: str, file: SavedFile) -> SavedFile:
@@ -73,7 +75,7 @@ def match_inherited_files(commits: CommitLog, listings: Listings, highest: Mappi
 
 
 def choose(commits: CommitLog, order: Sequence[str] = (), avoiding: Collection[str] = ()) -> ResumePoint:
-    """The newest commit that is all there, and else the newest save that is not provably damaged.
+    """Return the newest commit whose files are all there, and else the newest save that is not provably damaged.
 
     `order` is what earlier releases recorded of the matches of `resume.from`. `avoiding` are `identity` values.
     """
@@ -94,26 +96,26 @@ def choose(commits: CommitLog, order: Sequence[str] = (), avoiding: Collection[s
 
 
 def choose_unguarded(commits: CommitLog, order: Sequence[str] = ()) -> ResumePoint:
-    """The newest save, whatever its state."""
+    """Return the newest save, whatever its state."""
     return replace(_choose_by_inspection(commits, order, None, ()), skipped=[])
 
 
 def identity(manifest: Manifest) -> str:
-    """The same for two manifests whose checkpoints have the same contents."""
+    """Return a value that is equal for two manifests whose checkpoints have the same contents."""
     files = manifest.own_files
     names = [name for name in files if not is_sidecar(name)] or files
     return str(hash(frozenset((name, files[name].size, files[name].fingerprint, files[name].link) for name in names)))
 
 
 class _FileSources:
-    """Which node has each version of a file."""
+    """Tells which node has each version of a file, in place or as a backup."""
 
     def __init__(self, listings: Listings) -> None:
         self._listings = listings
         self._backups = {host: set(listing.backups) for host, listing in listings.items()}
 
     def host_of(self, name: str, file: SavedFile) -> str | None:
-        """The node that wrote it, if that still has it."""
+        """Return a node that has this version, preferring the one that wrote it, or None."""
         for host in (file.host, *self._listings):
             info = self._listings[host].files.get(name) if host in self._listings else None
             if (info and info.matches(file)) or file.backup_key in self._backups.get(host, ()):
@@ -125,7 +127,7 @@ class _FileSources:
 
 
 def _available_files(history: Sequence[Manifest], sources: _FileSources) -> dict[str, SavedFile]:
-    """The first manifest's saves, with an earlier one in place of each that is not all there."""
+    """Return the files of the first manifest's saves, with an earlier save in place of each that is not all there."""
     files: dict[str, SavedFile] = {}
     missing: set[str] = set()
     for manifest in history:
@@ -145,7 +147,7 @@ def _available_files(history: Sequence[Manifest], sources: _FileSources) -> dict
 
 
 def _skipped_files(commits: CommitLog, chosen: Manifest, later: Iterable[Manifest]) -> list[str]:
-    """What a script would take for a newer checkpoint, or would find damaged."""
+    """Return the files that a script would take for a newer checkpoint than `chosen`, or would find damaged."""
     pattern, merged = commits.pattern, merge(commits.listings)
     names = {name for save in commits.saves() for name in (*save.changes, *save.earlier)}
     names |= {name for name, change in commits.changes.items() if step_of(name, pattern)}
@@ -169,7 +171,7 @@ def _skipped_files(commits: CommitLog, chosen: Manifest, later: Iterable[Manifes
 
 
 def _newest_steps(manifest: Manifest, pattern: str | None) -> dict[str, tuple[int, ...]]:
-    """The highest number in each series."""
+    """Return the highest step number in each series."""
     steps = sorted((step.number, step.series) for name in manifest.files if (step := step_of(name, pattern)))
     return {series: number for number, series in steps}
 
@@ -177,11 +179,14 @@ def _newest_steps(manifest: Manifest, pattern: str | None) -> dict[str, tuple[in
 def _choose_by_inspection(
     commits: CommitLog, order: Sequence[str], incomplete: set[str] | None, avoiding: Collection[str]
 ) -> ResumePoint:
-    """`incomplete` are the steps that lack a committed file; with None, nothing counts as damaged."""
+    """Choose without a commit to go by: take the newest save that shows no damage.
+
+    `incomplete` are the steps that lack a committed file. With None, nothing counts as damaged.
+    """
     pattern = commits.pattern
     merged = {name: entry for name, entry in merge(commits.listings).items() if not entry[1].is_log(name, pattern)}
     partial = {name for name, (_, info) in merged.items() if info.condition in ("open", "partial")}
-    units: dict[str, dict[str, SavedFile]] = defaultdict(dict)  # the steps and matches, and under "" all else
+    units: dict[str, dict[str, SavedFile]] = defaultdict(dict)  # by step or match of `resume.from`; "" has the rest
     for name, (host, info) in merged.items():
         step = step_of(name, pattern)
         units[step.path if step else resume_match(name, pattern) or ""][name] = info.saved_on(host)
@@ -222,16 +227,17 @@ def _choose_by_inspection(
 
 
 def _is_damaged(files: Mapping[str, SavedFile], before: Mapping[str, SavedFile], partial: set[str]) -> bool:
+    """Return whether a checkpoint has a partial file, or an empty one whose counterpart in `before` is not empty."""
     filled = {series_of(name) for name, file in before.items() if file.size}
     bad = {name for name, file in files.items() if name in partial or (not file.size and series_of(name) in filled)}
-    # With no earlier one to go back to, weights are worth trying without the note beside them.
+    # With no earlier one to go back to, weights are worth trying without the sidecar beside them.
     return bool(bad if before or bad == files.keys() else bad - _sidecars(bad))
 
 
 def _manifest_of(
     commits: CommitLog, units: Mapping[str, Mapping[str, SavedFile]], rest: Mapping[str, SavedFile]
 ) -> Manifest:
-    """Takes each step for one save, in the order given, and the other files for one more."""
+    """Build a manifest that takes each of `units` for one save, in the order given, and `rest` for an older one."""
     pattern, first = commits.pattern, 2 * commits.newest.number + 1
     saves: list[dict[str, SavedFile]] = [dict(rest)]
     numbers: dict[object, int] = {}  # steps of one number were saved together

@@ -1,4 +1,4 @@
-"""The leader's judgement of what the next attempt resumes from, and of whether the last one got anywhere."""
+"""Decides what the next attempt resumes from, and judges whether the last one made progress."""
 
 import re
 from collections.abc import Sequence
@@ -21,20 +21,21 @@ _AT_ONCE, _LONGEST_LOAD = 0.25, 30.0  # seconds from the last use of a checkpoin
 
 
 class ResumePolicy:
+    """Chooses each attempt's checkpoint, and remembers what earlier attempts began with."""
+
     def __init__(self, checkpoints: CheckpointManager, pattern: str | None, console: Console) -> None:
         self.choice = ResumePoint()
         self._checkpoints = checkpoints
         self._pattern = pattern
         self._console = console
         self._resumed = ResumePoint()  # by the attempt that ran last
-        self._seen: set[str] = set()  # contents that attempts began with
-        self._began_with_checkpoint = (
-            False  # whether the job began with a checkpoint that is not known to be half uploaded
-        )
-        self._steps: set[str] = set()
-        self._not_loaded: Manifest | None = None  # while the one before it is being tried
+        self._seen: set[str] = set()  # the `identity` of each checkpoint that an attempt began with
+        self._began_with_checkpoint = False  # with one that is not known to be half uploaded
+        self._steps: set[str] = set()  # the numbered checkpoints that existed when an attempt began
+        self._not_loaded: Manifest | None = None  # what failed to load, while the one before it is tried
 
     async def choose_first(self) -> None:
+        """Choose for a container's first attempt. Raises JobFailure if there are checkpoints and all are damaged."""
         checkpoints = self._checkpoints
         await checkpoints.refresh_listings()
         self.choice = checkpoints.choose()
@@ -49,6 +50,7 @@ class ResumePolicy:
             self._console.warn(blame_nodes("checkpoint-damaged", [], summary, advice=advice))
 
     async def restore(self) -> None:
+        """Put the choice in place on every node, and report what is skipped or doubtful."""
         self._resumed = chosen = self.choice
         if chosen.skipped:
             self._console.info(f"passing over {name_some(self._checkpoint_paths(chosen.skipped))}")
@@ -62,7 +64,7 @@ class ResumePolicy:
         self._steps |= {commit.name for commit in self._checkpoints.history if step_of(f"{commit.name}/", None)}
 
     async def choose_next(self) -> CheckpointProgress:
-        """After an attempt has failed."""
+        """Choose after an attempt has failed, and return what progress that attempt made."""
         checkpoints, resumed = self._checkpoints, self._resumed.manifest
         await checkpoints.refresh_listings()
         self.choice = checkpoints.choose()
@@ -82,7 +84,7 @@ class ResumePolicy:
         )
 
     async def fall_back(self, verdict: Verdict, ranks: Sequence[RankState]) -> str:
-        """If the attempt died while loading its checkpoint, chooses the one before, once. Returns the reason, if so."""
+        """Choose the checkpoint before, once, if the attempt died while loading its own. Returns the reason, or ""."""
         failed, checkpoints = self._resumed, self._checkpoints
         if self._not_loaded or not failed.manifest.name or identity(self.choice.manifest) != identity(failed.manifest):
             return ""
@@ -111,6 +113,7 @@ class ResumePolicy:
         return None
 
     def _damaged(self) -> list[str]:
+        """Return the skipped checkpoints that the script could have resumed from."""
         names = self.choice.skipped
         if self._pattern:
             return self._checkpoint_paths([name for name in names if resume_match(name, self._pattern)])
@@ -121,5 +124,6 @@ class ResumePolicy:
         return blame_nodes("checkpoint-damaged", [], f"no checkpoint is whole: {name_some(names)}")
 
     def _checkpoint_paths(self, names: Sequence[str]) -> list[str]:
+        """Return the checkpoints that these files belong to."""
         steps = ((name, step_of(name, self._pattern)) for name in names)
         return sorted({step.path if step else resume_match(name, self._pattern) or name for name, step in steps})

@@ -1,6 +1,6 @@
 """The leader's part in `sync: sagemaker`, which mirrors deletes at once, and uploads in its own time.
 
-So while the newest checkpoint is the only whole one, the synced folder holds a backup, until a later one is in S3.
+So while the newest checkpoint is the only complete one, the synced folder holds a backup, until a later one is in S3.
 """
 
 import asyncio
@@ -17,8 +17,10 @@ _CLOCK_SKEW = 0.2
 
 
 class SageMakerSync(SyncStrategy):
-    max_backup_bytes = 0.0  # bytes of a checkpoint that are worth a second upload
-    inherited_keys: Collection[str] = ()
+    """Tracks what SageMaker has uploaded, and keeps a backup in the synced folder while one is needed."""
+
+    max_backup_bytes = 0.0  # the largest checkpoint that is worth a second upload
+    inherited_keys: Collection[str] = ()  # the backups that an earlier container left
     _backup_in_s3 = _backup_uploading = _uploaded = Manifest()
     _uploaded_saves: frozenset[int] = frozenset()
     _commits_in_s3: Collection[int] = ()  # the commits of the last state that is in S3
@@ -26,6 +28,7 @@ class SageMakerSync(SyncStrategy):
     _is_synced = True
 
     async def step(self, backed_up: Manifest) -> bool:
+        """Start a backup if one is needed, check on the uploads, and drop the backups that are no longer needed."""
         newest = self._commits.newest
         await self._renew_state()
         if not newest.name:
@@ -73,6 +76,7 @@ class SageMakerSync(SyncStrategy):
                 await self._write_state(self._commits_for_state(), is_last=True, completed=completed)
 
     def _commits_for_state(self) -> list[Manifest]:
+        """Return the commits that `state.json` must list: the history, and those that have a backup."""
         manifests = {
             commit.number: commit
             for commit in (self._backup_in_s3, self._backup_uploading, *self._commits.history)
@@ -81,7 +85,7 @@ class SageMakerSync(SyncStrategy):
         return [manifests[number] for number in sorted(manifests)]
 
     async def _renew_state(self) -> None:
-        """Not while the last is on its way, or frequent saves would keep every one of them from arriving."""
+        """Write the state, but not while the last is being uploaded, or frequent saves would keep all from arriving."""
         written = [commit.number for commit in self._written.commits] if self._written else []
         if self._commits_in_s3 != written and await self._are_uploaded({STATE_KEY: SavedFile(0, 0, host=self._leader)}):
             self._commits_in_s3 = written
@@ -91,6 +95,7 @@ class SageMakerSync(SyncStrategy):
             self._written_at = now
 
     def _needs_backup(self, newest: Manifest) -> bool:
+        """Return whether the checkpoint is small enough to back up, and no earlier uploaded one is still in place."""
         if sum(file.size for file in saved_files(newest).values()) > self.max_backup_bytes:
             return False
         earlier = [commit for commit in self._commits.history[:-1] if commit.save in self._uploaded_saves]
@@ -102,6 +107,7 @@ class SageMakerSync(SyncStrategy):
         return all(info and info.matches(file) for info, file in infos)
 
     async def _back_up_in_synced_folder(self, manifest: Manifest) -> bool:
+        """Back up a manifest's files there, and drop the backups that are not in use. An empty manifest only drops."""
         shares = by_host(saved_files(manifest))
         retaining = [*backup_keys([self._backup_in_s3, self._backup_uploading, manifest]), *self.inherited_keys]
         calls = {
@@ -114,7 +120,11 @@ class SageMakerSync(SyncStrategy):
         await self._back_up_in_synced_folder(Manifest())
 
     async def _is_uploaded(self, manifest: Manifest) -> bool:
-        """All nodes upload to the same keys, so a node's older copy may arrive after the owner's."""
+        """Return whether S3 has this commit's version of each file.
+
+        All nodes upload to the same keys, so another node's older version may arrive after the owner's. The owner is
+        then told to upload again.
+        """
         files = {name: file for name, file in saved_files(manifest).items() if self._is_in_place({name: file})}
         if not self._is_in_place({name: file for name, file in manifest.own_files.items() if not file.link}):
             return False
@@ -141,7 +151,7 @@ class SageMakerSync(SyncStrategy):
         return await self._upload_times({host: list(share) for host, share in by_host(files).items()}) is not None
 
     async def _upload_times(self, names: Mapping[str, list[str]]) -> dict[str, dict[str, float]] | None:
-        """None until all are uploaded. Where nothing syncs the folder, there is nothing to wait for."""
+        """Return the upload times by host, or None until all are uploaded; empty if nothing syncs the folder."""
         answers = await call_each(
             self._call, {host: messages.GetUploadTimes(host_names) for host, host_names in names.items() if host_names}
         )

@@ -1,7 +1,9 @@
-"""Sorts the files that changed since the last commit into saves, and tells which saves are complete. No I/O.
+"""Groups the files that changed since the last commit into saves, and tells which saves are complete. No I/O.
 
-Files that were committed together are expected together again: each needs a counterpart, which is the same name written
-anew, or the same name with other numbers. They part once one has been saved twice more than another.
+A *save* is the files that a script writes for one checkpoint, on all nodes. Scripts do not say which those are, so
+files that were committed together are expected together again. Each needs a *counterpart*, which is the same name
+written anew, or the same name with other numbers. A file's *rounds* are how often it has been saved since the last
+commit, and files are split into separate saves once one is two rounds ahead of another.
 """
 
 from collections import Counter, defaultdict
@@ -13,9 +15,9 @@ from orchestrator.contract.checkpoints import SavedFile
 from orchestrator.node.checkpoints.filenames import is_sidecar, resume_match, series_of, step_of
 from orchestrator.node.checkpoints.listing import FileInfo
 
-_WRITTEN_AT_ONCE = 4096  # a file this small is empty or whole
-_LEFT_OPEN_AFTER = 5.0
-_SLOWEST_REPORT = 10.0
+_WRITTEN_AT_ONCE = 4096  # bytes; a file this small is empty or complete
+_LEFT_OPEN_AFTER = 5.0  # seconds by which a file that is never closed must precede a save to be no part of it
+_SLOWEST_REPORT = 10.0  # seconds that a node may take to report a file
 _ROUNDS_TO_SPLIT_OFF_STEPS = 4
 
 
@@ -24,10 +26,10 @@ class Change(NamedTuple):
 
     host: str
     info: FileInfo
-    writes: int  # since then
+    writes: int  # since the last commit
     first_seen: float
     last_seen: float  # when it last changed, on any node
-    finished: bool  # false while any node has it open or torn
+    finished: bool  # false while any node has it open or partial
 
 
 @dataclass
@@ -40,9 +42,9 @@ class Save:
         default_factory=dict
     )  # its counterparts in the last commit, if it has any
     rounds: dict[str, float] = field(default_factory=dict)  # how often each of those has been saved since
-    deleted_at: float = 0  # when the last of its files went again
+    deleted_at: float = 0  # when the script last deleted one of its files
     joins: int = 0  # the committed save that these files are a late part of
-    complete: bool = False  # all are closed, and none of the usual files is missing
+    complete: bool = False  # all are closed, and none of the expected files is missing
 
     @property
     def finished(self) -> bool:
@@ -58,6 +60,8 @@ class Save:
 
 
 class SaveGrouper:
+    """Groups changes into saves, by what it has seen of them since the last commit."""
+
     def __init__(self, pattern: str | None) -> None:
         self._pattern = pattern
         self._writes: dict[str, int] = {}  # since the last commit, even of files that are deleted now
@@ -67,6 +71,7 @@ class SaveGrouper:
         self._steps: dict[str, dict[tuple[int, ...], set[str]]] = defaultdict(dict)
 
     def observe(self, changes: Mapping[str, Change], now: float) -> None:
+        """Record the changes' writes, sizes and steps, which still count after the script has deleted a file."""
         for name in sorted(changes, key=lambda name: (changes[name].first_seen, changes[name].info.written, name)):
             self._writes[name] = changes[name].writes
             if changes[name].finished:
@@ -81,7 +86,7 @@ class SaveGrouper:
                 self._steps[series] = dict(sorted(steps.items()))  # from S3, which keeps no order
 
     def forget(self, save: Save) -> None:
-        """Once it is committed."""
+        """Drop what was recorded of a save that is now committed, and of the steps before it."""
         done = save.rounds.keys() | save.changes.keys()
         for step in {step for name in save.changes if (step := step_of(name, self._pattern))}:
             steps = self._steps[step.series]
@@ -93,7 +98,7 @@ class SaveGrouper:
             self._deleted_at.pop(name, None)
 
     def find(self, changes: Mapping[str, Change], committed: Mapping[str, SavedFile]) -> Iterator[Save]:
-        """Each save as it stands, and then without its newest step, which may have only just begun."""
+        """Yield each save as it stands, and then without its newest step, which may have only just begun."""
         for counterparts, own in self._group_by_counterparts(changes, committed):
             steps = {series: list(self._steps[series]) for series in self._series(own)}
             yield from self._split_into_saves(counterparts, own, steps)
@@ -107,6 +112,7 @@ class SaveGrouper:
     def _group_by_counterparts(
         self, changes: Mapping[str, Change], committed: Mapping[str, SavedFile]
     ) -> Iterator[tuple[dict[str, SavedFile], dict[str, Change]]]:
+        """Yield the files of each committed save with the changes that renew them. New files have no counterparts."""
         members: dict[int, dict[str, SavedFile]] = defaultdict(dict)
         newest: dict[str, int] = {}  # the last save that had a file of each series
         for name, file in committed.items():
@@ -121,7 +127,7 @@ class SaveGrouper:
             save = newest.get(self._series_of(name)) or newest.get(self._folder_of(name), 0)
             grouped[committed[name].save if in_place else save][name] = change
         if new := grouped.get(0):
-            # Such as a database or a log of the script's own, which stays open while checkpoints come and go.
+            # Leave out a file that stays open while checkpoints come and go, such as a database or a log.
             latest = max((change.last_seen for change in new.values() if change.finished), default=0)
             for name, change in list(new.items()):
                 is_early = change.first_seen + _LEFT_OPEN_AFTER < latest
@@ -132,6 +138,7 @@ class SaveGrouper:
     def _split_into_saves(
         self, counterparts: dict[str, SavedFile], changes: dict[str, Change], steps: Mapping[str, list[tuple[int, ...]]]
     ) -> Iterator[Save]:
+        """Yield the saves within one group of changes, and judge whether each is complete."""
         newest, earlier, numbers = {}, {}, {series: set(step_numbers) for series, step_numbers in steps.items()}
         for name, change in changes.items():
             step = step_of(name, self._pattern)
@@ -176,7 +183,10 @@ class SaveGrouper:
     def _expected_of_first_save(
         self, newest: Mapping[str, Change], steps: Mapping[str, list[tuple[int, ...]]]
     ) -> dict[str, SavedFile]:
-        """What to expect of a first save: its own files, and in a series those of the fullest step so far."""
+        """Return what to expect of a first save: its own files, and in a series those of the fullest step so far.
+
+        Their size is -1, as none is known.
+        """
         names = [name for name in (*newest, *self._deleted_at) if not step_of(name, self._pattern)]
         for series, numbers in steps.items():
             steps_so_far = [self._steps[series][number] for number in numbers]
@@ -192,6 +202,7 @@ class SaveGrouper:
         newest: Mapping[str, Change],
         steps: Mapping[str, list[tuple[int, ...]]],
     ) -> dict[str, float]:
+        """Return how often each expected file has been saved. A fraction means that a round is under way."""
         needed = Counter(series_of(name) for name, file in counterparts.items() if not file.optional)
         written = Counter(map(series_of, newest))
         renamed = Counter(series_of(name) for name in newest if name not in counterparts)
@@ -209,8 +220,13 @@ class SaveGrouper:
     def _split_by_rounds(
         self, rounds: Mapping[str, float], counterparts: Mapping[str, SavedFile], changes: Mapping[str, Change]
     ) -> list[list[str]]:
+        """Split the expected files where some have fallen two rounds behind the others."""
+
         def is_left_behind(behind: list[str], ahead: list[str]) -> bool:
-            """A node may only be slow to report, unless it has also reported one of the files that are ahead."""
+            """Tell a file that is no longer saved from one whose node is only slow to report.
+
+            A node is not slow if it has also reported one of the files that are ahead.
+            """
             hosts = [{(changes.get(n) or counterparts[n]).host for n in names} - {""} for names in (behind, ahead)]
             is_gone = any(
                 name in self._deleted_at and counterparts[name].size >= 0 for name in behind
@@ -227,7 +243,7 @@ class SaveGrouper:
             parts[-1].append(name)
         if max(rounds.values(), default=0) < _ROUNDS_TO_SPLIT_OFF_STEPS:
             return parts
-        # A step that was pruned before any look saw it leaves its series one round behind for good.
+        # A step that was pruned before any poll saw it leaves its series one round behind for good.
         halves = (
             [n for n in part if bool(step_of(n, self._pattern)) is is_step]
             for part in parts
@@ -236,7 +252,7 @@ class SaveGrouper:
         return list(filter(None, halves))
 
     def _folder_of(self, name: str) -> str:
-        """The folder above it that `resume.from` matches, in which all belongs together."""
+        """Return the folder above this file that `resume.from` matches, in which all belongs together, or ""."""
         path = resume_match(name, self._pattern)
         return f"{path}/" if path and path != name else ""
 
@@ -244,12 +260,15 @@ class SaveGrouper:
         return {step.series for name in names if (step := step_of(name, self._pattern))}
 
     def _series_of(self, name: str) -> str:
-        """All files of a numbered folder share its series."""
+        """Return a file's series. All files of a numbered folder share the folder's."""
         step = step_of(name, self._pattern)
         return step.series if step else series_of(name)
 
     def _seem_complete(self, changes: Mapping[str, Change], counterparts: Mapping[str, SavedFile]) -> bool:
-        """A file of unknown format that a kill may have closed must be as long as its counterpart."""
+        """Return whether no file seems truncated.
+
+        A file of unknown format that a kill may have closed must be as long as its counterpart.
+        """
         sizes = {(series_of(name), file.size) for name, file in counterparts.items() if file.size >= 0}
         sizes = sizes or {(series, size) for (series, size), times in self._sizes.items() if size and len(times) > 1}
         needed = set(map(series_of, counterparts))

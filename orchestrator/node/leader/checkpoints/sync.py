@@ -1,4 +1,4 @@
-"""What the leader's three ways of getting checkpoints to S3 have in common, which is all that `sync: off` does."""
+"""What the three values of `checkpoints.sync` have in common, which is all that `sync: off` does."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -12,6 +12,8 @@ from orchestrator.node.link.calls import Caller
 
 
 class SyncStrategy:
+    """Keeps `state.json` up to date. Its subclasses also get the commits to S3."""
+
     def __init__(
         self,
         commits: CommitLog,
@@ -29,16 +31,16 @@ class SyncStrategy:
         self._written: CheckpointState | None = None
 
     async def step(self, backed_up: Manifest) -> bool:
-        """Does what is due, and returns whether more is to come. `backed_up` is the last commit that nodes kept."""
+        """Do what is due, and return whether more is to come. `backed_up` is the last commit with backups."""
         await self._write_state(self._commits.history)
         return False
 
     async def finish(self, hosts: Collection[str], completed: bool) -> None:
-        """Before the job ends. `hosts` can still be reached."""
+        """Do the last work before the job ends. `hosts` are the nodes that can still be reached."""
         await self._write_state(self._commits.history, is_last=True, completed=completed)
 
     async def _write_state(self, commits: Iterable[Manifest], is_last: bool = False, completed: bool = False) -> bool:
-        """Whether it had changed, and is written."""
+        """Write the state with these commits if it has changed or `is_last`, and return whether it was written."""
         state = replace(self._state, commits=list(commits), highest=dict(self._commits.highest))
         if state == self._written and not is_last:
             return False
@@ -57,7 +59,7 @@ def by_host(files: Mapping[str, SavedFile]) -> dict[str, dict[str, SavedFile]]:
 
 
 def saved_files(manifest: Manifest) -> dict[str, SavedFile]:
-    """Without its logs and links."""
+    """Return a manifest's files without its logs and links."""
     return {name: file for name, file in manifest.files.items() if file.save and not file.link}
 
 

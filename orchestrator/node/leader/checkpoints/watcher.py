@@ -1,4 +1,4 @@
-"""The leader's work on checkpoints while ranks run: it hears of saves, commits them, and has them kept and uploaded."""
+"""The leader's work on checkpoints while the ranks run: it learns of saves, commits them, and has them uploaded."""
 
 import asyncio
 import time
@@ -21,14 +21,17 @@ from orchestrator.node.link.calls import Caller, call_each
 from orchestrator.node.log.console import Console
 from orchestrator.node.system.clock import Clock, Wakeup, cancel
 
-_MANY_FILES = 1000
-_BUSY, _IDLE, _AFTER_AN_ERROR = 0.2, 1.0, 5.0
+_MANY_FILES = 1000  # from here on, `run_without_blocking` uses a thread
+_BUSY, _IDLE, _AFTER_AN_ERROR = 0.2, 1.0, 5.0  # seconds between the passes of a loop
 
-_Round = Callable[[], Awaitable[float]]  # it returns how long it can wait for news
+_Round = Callable[[], Awaitable[float]]  # one pass of a loop, which returns how long to wait unless it is woken
 
 
 async def run_without_blocking(work: Callable[[], None], listings: Listings) -> None:
-    """With many files, in a thread, or the nodes would take the leader for lost. It is never left half done."""
+    """Run `work`, in a thread if there are many files, or the nodes would take the leader for lost.
+
+    A cancellation waits for it, so it is never left half done.
+    """
     if sum(len(listing.files) for listing in listings.values()) < _MANY_FILES:
         return work()
     working = asyncio.ensure_future(asyncio.to_thread(work))
@@ -39,6 +42,8 @@ async def run_without_blocking(work: Callable[[], None], listings: Listings) -> 
 
 
 class SaveWatcher:
+    """Runs a pipeline of loops, each of which wakes the next: receive listings, commit, back up, and upload."""
+
     def __init__(
         self,
         plan: Plan,
@@ -52,7 +57,7 @@ class SaveWatcher:
         on_commit_check: Callable[[], None],
     ) -> None:
         self.pruner = Pruner(plan.resume_from)
-        self.serials: dict[str, int] = {}
+        self.serials: dict[str, int] = {}  # of each node's last snapshot
         self._guard = plan.checkpoint_guard
         self._commits = commits
         self._sync = sync
@@ -64,9 +69,9 @@ class SaveWatcher:
         self._on_commit_check = on_commit_check
         self._new_listings: dict[str, Listing] = {}
         self._collectives = CollectiveProgress()
-        self._last_requested = Manifest()  # the last that the nodes were asked to keep
+        self._last_requested = Manifest()  # the last that the nodes were asked to back up
         self._backed_up = Manifest()  # the last that may be uploaded
-        self._kept: list[Manifest] = []  # the last two that they could
+        self._kept: list[Manifest] = []  # the last two that were backed up in full
         self._wakeups: dict[_Round, Wakeup] = {
             run_round: Wakeup() for run_round in (self._commit, self._back_up_and_prune, self._upload)
         }
@@ -85,7 +90,7 @@ class SaveWatcher:
         self.upload()
 
     def upload(self, newest: Manifest | None = None) -> None:
-        """Uploads go on between attempts, and during `finalize`."""
+        """Start or wake the upload loop, which goes on between attempts and during `finalize`."""
         self._backed_up = newest or self._backed_up
         self._uploading = self._uploading or asyncio.create_task(self._repeat(self._upload))
         self._wakeups[self._upload].set()
@@ -100,7 +105,7 @@ class SaveWatcher:
         self.pruner.observe(listings, self._commits.newest.save)
 
     def warn_of_error(self, error: Exception) -> None:
-        """Trouble with backups or uploads must not end a healthy job."""
+        """Warn once for each cause. An error in backups or uploads must not end a healthy job."""
         if isinstance(error, JobFailure):
             verdict = error.verdict
         else:
@@ -112,6 +117,7 @@ class SaveWatcher:
             self._console.warn(verdict)
 
     async def _repeat(self, run_round: _Round) -> None:
+        """Run one loop until it is cancelled, whatever errors occur."""
         wakeup = self._wakeups.get(run_round, Wakeup())
         while True:
             try:
@@ -145,6 +151,7 @@ class SaveWatcher:
         return _BUSY if commits.changes else _IDLE
 
     async def _back_up_and_prune(self) -> float:
+        """Back up the newest commit or draft, repeat the script's deletes on all nodes, and hand over to the upload."""
         commits = self._commits
         newest = commits.draft or commits.newest
         if newest == self._last_requested:

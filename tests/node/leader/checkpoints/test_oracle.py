@@ -15,6 +15,7 @@ BATCHES = [pytest.param(first, marks=[pytest.mark.heavy] * (first >= 100)) for f
 
 
 def shortfalls(job):
+    """Yield each way in which a simulated job did worse than the checkpoints promise."""
     style = job.style
     yield from (warning for warning in job.warnings if isinstance(warning, str) or warning.cause == "unknown")
     for number, (fault, saved, promised, resumed) in enumerate(job.trace):
@@ -33,7 +34,7 @@ def shortfalls(job):
 
 
 @pytest.mark.parametrize("first", BATCHES)
-def test_a_job_resumes_from_a_whole_save_no_older_than_the_last_commit(first, monkeypatch):
+def test_a_job_resumes_from_a_complete_save_no_older_than_the_last_commit(first, monkeypatch):
     monkeypatch.setattr(watcher, "time", SimpleNamespace(time=time.time, process_time=lambda: 0))  # the same every time
     jobs = {seed: Job(seed).run() for seed in range(first, first + BATCH)}
     assert {seed: found for seed, job in jobs.items() if (found := list(shortfalls(job)))} == {}

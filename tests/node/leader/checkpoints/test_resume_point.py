@@ -39,12 +39,12 @@ def test_the_newest_that_is_not_provably_damaged(files, order, chosen):
     assert pick(files, "step-*", order).manifest.name == chosen
 
 
-def test_another_nodes_whole_copy_stands_in_for_a_torn_one():
+def test_another_nodes_complete_copy_stands_in_for_a_partial_one():
     assert pick({"last.pt": PARTIAL}, "last.pt", others={"last.pt": COMPLETE}).manifest.files["last.pt"].host == "b"
 
 
 @pytest.mark.parametrize("pattern", ["*.pt", None])
-def test_when_none_is_whole_there_is_no_choice(pattern):
+def test_when_none_is_complete_there_is_no_choice(pattern):
     choice = pick({"last.pt": PARTIAL, "args.json": COMPLETE, "results.csv": COMPLETE}, pattern)
     assert (choice.manifest.name, choice.skipped) == ("", ["last.pt"])
 
@@ -55,7 +55,7 @@ def test_files_per_rank_and_per_fold_are_all_kept(pattern):
     assert sorted(pick(dict.fromkeys(names, COMPLETE), pattern).manifest.files) == sorted(names)
 
 
-def test_logs_and_notes_are_no_checkpoint():
+def test_logs_and_settings_are_no_checkpoint():
     assert pick(dict.fromkeys(["events.out.tfevents.1", "version_3/hparams.yaml"], COMPLETE), None).manifest.name == ""
 
 
@@ -70,7 +70,7 @@ def test_large_saves_under_sagemakers_sync_get_one_warning(gigabytes, is_mirrore
 
 
 @pytest.mark.parametrize("names", [("shard0.pt", "shard1.pt"), ("model.pt", "rng1.pt")])
-def test_a_node_that_is_slow_to_report_does_not_part_its_files_from_the_save(names):
+def test_a_node_that_is_slow_to_report_does_not_split_its_files_from_the_save(names):
     def listing(name, step):
         return Listing({name: FileInfo(10, step, step, writes=step)})
 
@@ -85,7 +85,7 @@ def test_a_node_that_is_slow_to_report_does_not_part_its_files_from_the_save(nam
 
 
 @pytest.mark.parametrize("model_alone", [[3], [3, 4, 5]])
-def test_files_of_the_checkpoints_folder_belong_together_again_whenever_the_leader_looks(model_alone):
+def test_files_of_the_checkpoints_folder_belong_together_again_whenever_the_leader_polls(model_alone):
     saves = [("model", 1), ("model", 2), ("optim", 2), *(("model", step) for step in model_alone)]
     saves += [("model", 6), ("optim", 6), ("model", 7)]
     training_follows = {("model", 1), ("optim", 2), ("optim", 6)}
