@@ -136,7 +136,8 @@ class Backups:
     def drop_quarantined(self) -> None:
         """Delete the quarantined files that SageMaker does not upload."""
         for path in self._quarantined.values():
-            path.unlink(missing_ok=True) if path.name.endswith(IGNORED_SUFFIX) else None
+            if path.name.endswith(IGNORED_SUFFIX):
+                path.unlink(missing_ok=True)
 
     def remove_all(self) -> None:
         self.interrupted = True
@@ -163,10 +164,8 @@ class Backups:
             return True
         if not stat or self.interrupted:
             return False
-        outside, inside = (
-            self._backup_folder / Path(file.backup_key).name,
-            self._folder.path / f"{file.backup_key}.link{IGNORED_SUFFIX}",
-        )
+        outside = self._backup_folder / Path(file.backup_key).name
+        inside = self._folder.path / f"{file.backup_key}.link{IGNORED_SUFFIX}"
         # A hard link cannot leave its mount.
         target = next((path for path in (outside, inside) if by_link and _link(source, path)), outside)
         try:

@@ -181,7 +181,8 @@ def _fetch(bucket: Bucket, manifest: Manifest, folder: Path, stored: set[str]) -
     def fetch(name: str) -> bool:
         file = manifest.files[name]
         _write_atomically(folder / name, lambda partial: bucket.get(file.key, partial))
-        os.utime(folder / name, ns=(file.written, file.written)) if file.written else None
+        if file.written:
+            os.utime(folder / name, ns=(file.written, file.written))
         return checksum(folder / name) == file.checksum
 
     names = [name for name, file in manifest.files.items() if not file.link]

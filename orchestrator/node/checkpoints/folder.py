@@ -177,11 +177,8 @@ class CheckpointFolder:
             changing = {
                 n for n, c in self.files.items() if c.condition == "open" or is_checkpoint_log(n, self._pattern)
             }
-            summary = (
-                {name: None if name in changing else info for name, info in self.files.items()},
-                folders,
-                self.was_read,
-            )
+            versions = {name: None if name in changing else info for name, info in self.files.items()}
+            summary = versions, folders, self.was_read
             self.serial += summary != self._last_summary
             self._last_summary = summary
 
@@ -277,13 +274,13 @@ class CheckpointFolder:
             return "closed"
         if not known.info.written:
             return "unsure"
-        earliest, latest = (
-            known.closed_between[0] - _DEATH_NOTICED_WITHIN,
-            known.closed_between[1] + _DEATH_NOTICED_WITHIN,
-        )
+        earliest = known.closed_between[0] - _DEATH_NOTICED_WITHIN
+        latest = known.closed_between[1] + _DEATH_NOTICED_WITHIN
         if any(earliest <= at <= latest and (names is None or name in names) for at, names in self._endings):
             return "partial" if known.was_open else "unsure"
-        return "closed" if now > latest else "open" if known.was_open else "unsure"
+        if now > latest:  # a death at that time would be known by now
+            return "closed"
+        return "open" if known.was_open else "unsure"
 
     def _link_of(self, path: Path) -> str:
         """Return a link's target, made relative if it lies in the folder, so that it is valid on any node."""

@@ -89,7 +89,10 @@ class FolderRestorer:
         for path in (self._path / name for name in names):
             with contextlib.suppress(OSError):
                 _remove_markers(path)
-                path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+                if path.is_dir() and not path.is_symlink():
+                    path.rmdir()
+                else:
+                    path.unlink()
 
     def _quarantine(self, names: Collection[str], lacking: Collection[str]) -> None:
         """Quarantine these files, and the numbered folders that then hold no checkpoint."""
@@ -156,7 +159,8 @@ class FolderRestorer:
         growth = sum(max(file.size - present_sizes[name], 0) for name, file in wanted.items())
         # A file that is replaced exists twice while it is fetched.
         needed = growth + max((min(file.size, present_sizes[name]) for name, file in wanted.items()), default=0)
-        self._backups.free(needed) if needed else None
+        if needed:
+            self._backups.free(needed)
         if (free := free_bytes(self._path)) is not None and free < needed:
             return f"the checkpoint needs {needed / 1e6:.0f} MB in {self._path}, and {free / 1e6:.0f} MB are free"
         return ""

@@ -48,9 +48,8 @@ class AgentSync(SyncStrategy):
                 files[name] = replace(
                     file, key=before[name].key, checksum=before[name].checksum, fingerprint=before[name].fingerprint
                 )
-        if files.keys() == before.keys() == manifest.files.keys() and files == {
-            n: replace(f, host=files[n].host) for n, f in before.items()
-        }:
+        has_same_names = files.keys() == before.keys() == manifest.files.keys()
+        if has_same_names and files == {name: replace(file, host=files[name].host) for name, file in before.items()}:
             return False
         self.in_use = [manifest]
         shares = by_host({name: file for name, file in manifest.files.items() if name not in files})

@@ -106,18 +106,12 @@ class CommitLog:
 
         def has_settled(save: Save) -> bool:
             quiet, timeout = _FIRST_QUIET, _FIRST_WITHOUT_COLLECTIVES
-            if save.counterparts:  # it lacks something, which may only be slow to come
-                quiet, timeout = (
-                    min(_QUIET + 2 * self._longest_pause(save.counterparts), _LONGEST_QUIET),
-                    _WITHOUT_COLLECTIVES,
-                )
+            if save.counterparts:  # it lacks a file, which may only be slow to come
+                quiet = min(_QUIET + 2 * self._longest_pause(save.counterparts), _LONGEST_QUIET)
+                timeout = _WITHOUT_COLLECTIVES
             unchanged_for = now - save.last_change
             has_trained_on = trained_since >= save.last_change or (no_rank_waits and unchanged_for >= timeout)
-            return (
-                has_trained_on
-                and unchanged_for >= quiet
-                and all(c.info.condition == "closed" for c in save.changes.values())
-            )
+            return has_trained_on and unchanged_for >= quiet and save.closed
 
         def is_due(save: Save) -> bool:
             is_beside = not save.joins and not self.manifests.is_checkpoint(save.changes, self.newest)
@@ -169,8 +163,7 @@ class CommitLog:
         # Additions come last, so that they join the save that they came with.
         for save in sorted(self._saves.find(others, self.newest.files), key=self._is_added_to_the_checkpoint):
             if self._is_added_to_the_checkpoint(save):
-                is_closed = all(change.info.condition == "closed" for change in save.changes.values())
-                yield replace(save, joins=self.newest.save, complete=is_closed)
+                yield replace(save, joins=self.newest.save, complete=save.closed)
             else:
                 yield replace(save, joins=self.newest.save) if self._completes_first_save(save) else save
 
@@ -181,18 +174,16 @@ class CommitLog:
                 # A file that two saves in a row have lacked is no longer expected.
                 left_out = set() if save.complete else save.counterparts.keys() - save.changes.keys()
                 dropped, self._left_out = left_out & self._left_out, left_out
-                save = replace(
-                    save, counterparts={name: file for name, file in save.counterparts.items() if name not in dropped}
-                )
+                expected = {name: file for name, file in save.counterparts.items() if name not in dropped}
+                save = replace(save, counterparts=expected)
             manifest = self.manifests.next_manifest(self.newest, save, self.listings, self._gone)
             if manifest.save != self.newest.save:
                 manifest, self.draft = replace(manifest, time=time), None
                 self._gone = set(manifest.files).difference(*(listing.files for listing in self.listings.values()))
                 self._extendable_save = 0 if save.counterparts or save.complete else manifest.save
             manifest = replace(manifest, pause=self._longest_pause(manifest.own_files))
-            self.history = [*(commit for commit in self.history if commit.save != manifest.save), manifest][
-                -_HISTORY_LENGTH:
-            ]
+            others = [commit for commit in self.history if commit.save != manifest.save]
+            self.history = [*others, manifest][-_HISTORY_LENGTH:]
             self._saves.forget(save)
             self._account_for([*save.changes, *save.earlier])
 
@@ -227,6 +218,7 @@ class CommitLog:
         known |= {name for name in steps if name in self.newest.files}
         existing = {step.path for name in known if not is_informational(name) and (step := step_of(name, self.pattern))}
         has_data = {step.path for name in known if not is_sidecar(name) and (step := step_of(name, self.pattern))}
+        # A step whose known files are written again is a new save, unless they are only sidecars beside its weights.
         existing -= {s.path for n, s in steps.items() if n in known and not (is_sidecar(n) and s.path in has_data)}
         saves = {s.path: f.save for n, f in self.newest.files.items() if f.save and (s := step_of(n, self.pattern))}
         late = [name for name, step in steps.items() if step.path in existing]
@@ -287,11 +279,11 @@ class CommitLog:
         first = self.newest
         if not first.save or first.save != self._extendable_save:
             return False
-        numbers = [
+        new_steps, first_steps = (
             {s.number for n in names if (s := step_of(n, self.pattern))} for names in (save.changes, first.own_files)
-        ]
-        if numbers[0]:
-            return numbers[0] == numbers[1]
+        )
+        if new_steps:
+            return new_steps == first_steps
         if any(change.writes > 1 for change in save.changes.values()):
             return False
         if save.counterparts:  # another node's shard

@@ -171,9 +171,10 @@ class CheckpointManager:
         wanted = {
             host: files.keys() & set(chosen.skipped) & self._commits.listings[host].files.keys() for host in answers
         }
-        for name, file in (item for manifest in self.history for item in manifest.files.items()):
-            if name in files and file.host in wanted and file.backup_key == files[name].backup_key:
-                wanted[file.host].add(name)
+        for manifest in self.history:
+            for name, file in manifest.files.items():
+                if name in files and file.host in wanted and file.backup_key == files[name].backup_key:
+                    wanted[file.host].add(name)
         if self._host in answers:
             wanted[self._host] |= files.keys() & set(self._artifact_files(chosen.manifest))
         orders = self._orders(chosen, wanted)
@@ -191,13 +192,16 @@ class CheckpointManager:
         while not (await asyncio.wait([uploading], timeout=HEARTBEAT))[0]:
             stopped_at = stopped_at or (self._clock.now() if cluster.stopping else None)
             is_late = stopped_at is not None and self._clock.now() > stopped_at + _LAST_UPLOAD_AFTER_A_STOP
-            if is_late or any(
-                each.is_lost(self._nodes.attempt.hang_timeout) for each in cluster.contacts(hosts).values()
-            ):
+            contacts = cluster.contacts(hosts).values()
+            if is_late or any(contact.is_lost(self._nodes.attempt.hang_timeout) for contact in contacts):
                 await cancel(uploading)
         if not uploading.cancelled() and isinstance(error := uploading.exception(), Exception):
             self._watcher.warn_of_error(error)
         self._announcer.flush()
+        self._warn_if_not_resumable()
+
+    def _warn_if_not_resumable(self) -> None:
+        """Warn if `resume.from` matches nothing that was saved, or the newest checkpoint did not reach the store."""
         newest = self._commits.newest
         if (
             self._plan.resume_from

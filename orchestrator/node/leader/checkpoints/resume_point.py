@@ -36,6 +36,7 @@ class ResumePoint:
         orders = {}
         for host, listing in listings.items():
             in_place = {name for name, info in listing.files.items() if name in files and info.matches(files[name])}
+            # A node keeps a log that it has written itself.
             in_place |= {
                 name for name, info in listing.files.items() if name in files and not files[name].save and info.writes
             }
@@ -155,13 +156,13 @@ def _skipped_files(commits: CommitLog, chosen: Manifest, later: Iterable[Manifes
         names |= {name for name in manifest.files.keys() - chosen.files.keys() if step_of(name, pattern)}
         names |= manifest.own_files.keys() - chosen.files.keys()
     # Between the chosen step and a later commit, there may be steps that were never committed.
-    numbers = [_newest_steps(commit, pattern) for commit in (chosen, commits.newest)]
-    for name in merged if numbers[0] != numbers[1] else ():
+    chosen_steps, newest_steps = _newest_steps(chosen, pattern), _newest_steps(commits.newest, pattern)
+    for name in merged if chosen_steps != newest_steps else ():
         step = step_of(name, pattern)
         if (
             step
-            and step.series in numbers[0]
-            and numbers[0][step.series] < step.number < numbers[1].get(step.series, ())
+            and step.series in chosen_steps
+            and chosen_steps[step.series] < step.number < newest_steps.get(step.series, ())
         ):
             names.add(name)
     kept = {step.path for name in chosen.files if (step := step_of(name, pattern))}
@@ -210,7 +211,7 @@ def _choose_by_inspection(
     steps = {path: step for path in paths if (step := step_of(path, pattern)) and path in units[path]}
     numbers = {steps[path].number for path in damaged & steps.keys()}  # files of one number were saved together
     damaged |= {path for path, step in steps.items() if step.number in numbers}
-    while True:
+    while True:  # drop the newest checkpoint for as long as it is one to avoid
         complete = {
             path: {n: f for n, f in units[path].items() if n not in partial} for path in paths if path not in damaged
         }
@@ -219,7 +220,9 @@ def _choose_by_inspection(
             break
         damaged |= {path for path in complete if not manifest.own_files.keys().isdisjoint(complete[path])}
         rest = {name: file for name, file in rest.items() if name not in manifest.own_files}
-    if not manifest.name or (not pattern and all(map(is_sidecar, manifest.own_files)) and partial - _sidecars(partial)):
+    # Sidecars alone are no checkpoint if the weights beside them are partial.
+    lacks_weights = not pattern and all(map(is_sidecar, manifest.own_files)) and partial - _sidecars(partial)
+    if not manifest.name or lacks_weights:
         manifest = replace(manifest, name="", save=0, files={n: f for n, f in manifest.files.items() if n in rest})
     skipped = partial | {name for path in damaged for name in units[path]}
     skipped |= {name for name in merged if not is_within(name, units) and name not in rest}
@@ -242,9 +245,11 @@ def _manifest_of(
     saves: list[dict[str, SavedFile]] = [dict(rest)]
     numbers: dict[object, int] = {}  # steps of one number were saved together
     for path, unit in units.items():
-        step = step_of(next(iter(unit)), pattern)
-        index = numbers.setdefault((step.number, step.path == next(iter(unit))) if step else path, len(saves))
-        saves += [{}] * (index == len(saves))
+        first_name = next(iter(unit))
+        step = step_of(first_name, pattern)
+        index = numbers.setdefault((step.number, step.path == first_name) if step else path, len(saves))
+        if index == len(saves):
+            saves.append({})
         saves[index] = saves[index] | dict(unit)
     files = {}
     for number, save in enumerate(saves, first):

@@ -21,6 +21,7 @@ class SageMakerSync(SyncStrategy):
 
     max_backup_bytes = 0.0  # the largest checkpoint that is worth a second upload
     inherited_keys: Collection[str] = ()  # the backups that an earlier container left
+    # The commits whose backup is in S3, whose backup is on its way there, and whose own files are in S3.
     _backup_in_s3 = _backup_uploading = _uploaded = Manifest()
     _uploaded_saves: frozenset[int] = frozenset()
     _commits_in_s3: Collection[int] = ()  # the commits of the last state that is in S3
@@ -52,11 +53,8 @@ class SageMakerSync(SyncStrategy):
         if self._uploaded is not newest and newest.number in self._commits_in_s3 and await self._is_uploaded(newest):
             self._uploaded, self._uploaded_saves = newest, self._uploaded_saves | {newest.save}
             self._note_uploaded(newest)
-        if (
-            self._uploaded is newest
-            and not needs_backup
-            and (self._backup_in_s3.name or self._backup_uploading.name or self.inherited_keys)
-        ):
+        has_backups = self._backup_in_s3.name or self._backup_uploading.name or self.inherited_keys
+        if self._uploaded is newest and not needs_backup and has_backups:
             await self._drop_backups()
         return self._uploaded is not newest or bool(self._backup_uploading.name)
 

@@ -38,9 +38,7 @@ class Save:
 
     changes: dict[str, Change]  # of a numbered series, only the newest step
     earlier: dict[str, Change] = field(default_factory=dict)  # the steps before that one, which were never committed
-    counterparts: dict[str, SavedFile] = field(
-        default_factory=dict
-    )  # its counterparts in the last commit, if it has any
+    counterparts: dict[str, SavedFile] = field(default_factory=dict)  # in the last commit, if it has any
     rounds: dict[str, float] = field(default_factory=dict)  # how often each of those has been saved since
     deleted_at: float = 0  # when the script last deleted one of its files
     joins: int = 0  # the committed save that these files are a late part of
@@ -49,6 +47,11 @@ class Save:
     @property
     def finished(self) -> bool:
         return all(change.finished for change in self.changes.values())
+
+    @property
+    def closed(self) -> bool:
+        """Whether all files are certainly closed. `finished` also accepts those that are `unsure`."""
+        return all(change.info.condition == "closed" for change in self.changes.values())
 
     @property
     def files(self) -> dict[str, SavedFile]:
@@ -102,12 +105,10 @@ class SaveGrouper:
         for counterparts, own in self._group_by_counterparts(changes, committed):
             steps = {series: list(self._steps[series]) for series in self._series(own)}
             yield from self._split_into_saves(counterparts, own, steps)
-            if len(longest := max(steps.values(), key=len) if steps else []) > 1:
-                yield from self._split_into_saves(
-                    counterparts,
-                    own,
-                    {s: [n for n in step_numbers if n != longest[-1]] for s, step_numbers in steps.items()},
-                )
+            longest = max(steps.values(), key=len) if steps else []
+            if len(longest) > 1:
+                without_newest = {series: [n for n in numbers if n != longest[-1]] for series, numbers in steps.items()}
+                yield from self._split_into_saves(counterparts, own, without_newest)
 
     def _group_by_counterparts(
         self, changes: Mapping[str, Change], committed: Mapping[str, SavedFile]
@@ -166,14 +167,10 @@ class SaveGrouper:
             save.deleted_at = max((self._deleted_at.get(name, 0) for name in part), default=0)
             needed = {name: expected[name] for name in part if not expected[name].optional}
             counts = {rounds[name] for name in needed}
-            # With no commit to go by, it takes a second round to show what a save consists of.
             rewrites = {own[name].writes for name in needed.keys() & own.keys()}
-            is_even = (
-                len(rewrites) <= 1
-                and len(counts) == 1
-                and min(counts) % 1 == 0
-                and min(counts) >= (1 if counterparts else 2)
-            )
+            # With no commit to go by, it takes a second round to show what a save consists of.
+            least_rounds = 1 if counterparts else 2
+            is_even = len(rewrites) <= 1 and len(counts) == 1 and min(counts) % 1 == 0 and min(counts) >= least_rounds
             is_there = not counterparts or all(
                 name not in self._deleted_at or step_of(name, self._pattern) for name in needed
             )
@@ -210,7 +207,8 @@ class SaveGrouper:
         for name in counterparts:
             series = series_of(name)
             if step := step_of(name, self._pattern):
-                rounds[name] = max(len(steps.get(step.series, ())) - (written[series] < needed[series]) / 2, 0)
+                lacks_files = written[series] < needed[series]  # then the newest step counts as half a round
+                rounds[name] = max(len(steps.get(step.series, ())) - lacks_files / 2, 0)
             else:
                 rounds[name] = newest[name].writes if name in newest else renamed[series] / max(needed[series], 1)
             if name in self._deleted_at and not step:
@@ -227,11 +225,13 @@ class SaveGrouper:
 
             A node is not slow if it has also reported one of the files that are ahead.
             """
-            hosts = [{(changes.get(n) or counterparts[n]).host for n in names} - {""} for names in (behind, ahead)]
-            is_gone = any(
-                name in self._deleted_at and counterparts[name].size >= 0 for name in behind
-            )  # so its count is old
-            if hosts[0] <= hosts[1] and not is_gone and set(map(series_of, behind)).isdisjoint(map(series_of, ahead)):
+            behind_hosts, ahead_hosts = (
+                {(changes.get(n) or counterparts[n]).host for n in names} - {""} for names in (behind, ahead)
+            )
+            # The count of a deleted file is out of date.
+            is_gone = any(name in self._deleted_at and counterparts[name].size >= 0 for name in behind)
+            is_other_series = set(map(series_of, behind)).isdisjoint(map(series_of, ahead))
+            if behind_hosts <= ahead_hosts and not is_gone and is_other_series:
                 return True
             seconds = max((changes[n].last_seen - changes[n].first_seen for n in ahead if n in changes), default=0)
             return seconds >= _SLOWEST_REPORT and 3 * rounds[behind[-1]] <= rounds[ahead[0]]
