@@ -80,7 +80,7 @@ class NodeCheckpoints:
                 migration.restore_version_1_backups, self._path, self._plan.resume_from
             ):
                 await asyncio.to_thread(self.folder.note_download, None)
-                self._console.info(f"{name} was torn; its last whole copy is back in place")
+                self._console.info(f"{name} was truncated; its last complete copy is back in place")
         if not self._config.topology.is_leader:
             return messages.Inherited()
         return messages.Inherited(self.state, self.first_attempt, self._downloaded)
@@ -203,7 +203,7 @@ class NodeCheckpoints:
             summary = (
                 f"{self._config.topology.host}: SageMaker has not confirmed the upload of {name_some(unconfirmed)}"
             )
-            advice = "`checkpoints: {sync: agent}` uploads the newest checkpoint first, and whole or not at all."
+            advice = "`checkpoints: {sync: agent}` uploads the newest checkpoint first, and completely or not at all."
             self._console.warn(blame_nodes("checkpoint-sync", [self._config.topology.host], summary, advice=advice))
         await asyncio.to_thread(self._backups.remove_all)
 
@@ -253,7 +253,7 @@ class NodeCheckpoints:
         self._downloaded = await self._store.download(self._path, topology.is_leader)
         manifest = self._downloaded.manifest
         if self._downloaded.damaged and not manifest:
-            what = f"no stored checkpoint is whole: {name_some(self._downloaded.damaged)}"
+            what = f"no stored checkpoint is complete: {name_some(self._downloaded.damaged)}"
             raise failure("checkpoint-damaged", topology.host, what)
         await asyncio.to_thread(self.folder.note_download, manifest.files if manifest else None)
         self.state = CheckpointState.load(self._path)

@@ -77,7 +77,7 @@ class CheckpointManager:
         self._has_trained = self._is_training_over = self._awaits_reading = self._has_warned = False
         self._too_many: dict[str, int] = {}
         if damaged := inherited.downloaded.damaged:
-            console.info(f"passing over {name_some(damaged)} in the store: not whole")
+            console.info(f"skipping {name_some(damaged)} in the store: not complete")
 
     @property
     def history(self) -> list[Manifest]:

@@ -45,7 +45,7 @@ class ResumePolicy:
         if self._damaged() and checkpoints.state.uploaded:
             raise JobFailure(self._all_damaged(), NOTHING_TO_RESUME_FROM)
         if names := [commit.name for commit in checkpoints.history if commit.name] or checkpoints.state.order:
-            summary = f"{names[-1]} was saved, but no whole checkpoint reached S3, so TRAINING STARTS FROM NOTHING"
+            summary = f"{names[-1]} was saved, but no complete checkpoint reached S3, so TRAINING STARTS FROM NOTHING"
             advice = "Keep two checkpoints, or set `checkpoints: {sync: agent}`."
             self._console.warn(blame_nodes("checkpoint-damaged", [], summary, advice=advice))
 
@@ -53,10 +53,10 @@ class ResumePolicy:
         """Put the choice in place on every node, and report what is skipped or doubtful."""
         self._resumed = chosen = self.choice
         if chosen.skipped:
-            self._console.info(f"passing over {name_some(self._checkpoint_paths(chosen.skipped))}")
+            self._console.info(f"skipping {name_some(self._checkpoint_paths(chosen.skipped))}")
         commits = [commit for commit in self._checkpoints.history if commit.name and commit.time]
         if commits and chosen.manifest.name and not chosen.manifest.time:
-            summary = f"no committed checkpoint is whole, so {describe(chosen.manifest)} is taken as it is"
+            summary = f"no committed checkpoint is complete, so {describe(chosen.manifest)} is taken as it is"
             advice = "Its files may be from different saves. Keep two checkpoints, or set `checkpoints: {sync: agent}`."
             self._console.warn(blame_nodes("checkpoint-damaged", [], summary, advice=advice))
         self._seen.add(identity(chosen.manifest))
@@ -121,7 +121,7 @@ class ResumePolicy:
 
     def _all_damaged(self) -> Verdict:
         names = self._damaged() or [commit.name for commit in self._checkpoints.history if commit.name]
-        return blame_nodes("checkpoint-damaged", [], f"no checkpoint is whole: {name_some(names)}")
+        return blame_nodes("checkpoint-damaged", [], f"no checkpoint is complete: {name_some(names)}")
 
     def _checkpoint_paths(self, names: Sequence[str]) -> list[str]:
         """Return the checkpoints that these files belong to."""
