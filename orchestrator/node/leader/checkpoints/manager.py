@@ -253,7 +253,7 @@ class CheckpointManager:
         if self._awaits_reading and (True in reads or None not in reads):
             self._note_reading(True in reads)
         seconds = (answer.died_after_reading for answer in answers.values())
-        self.died_after_reading = min((each for each in seconds if each is not None), default=math.inf)
+        self.died_after_reading = min((delay for delay in seconds if delay is not None), default=math.inf)
 
     async def _restore(self, chosen: ResumePoint, wanted: Mapping[str, Collection[str]]) -> None:
         """Send the order to restore to those nodes that have anything to fetch or to prune."""
