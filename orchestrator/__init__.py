@@ -7,9 +7,7 @@ if TYPE_CHECKING:
     from orchestrator.contract.errors import NoSuchRunError, OrchestratorError, UsageError
     from orchestrator.doctor.running import doctor_job
     from orchestrator.job.loading import load_job
-    from orchestrator.runs.diagnosis import diagnose
-    from orchestrator.runs.launch import submit
-    from orchestrator.runs.lookup import attach, list_runs
+    from orchestrator.runs.api import attach, diagnose, list_runs, submit
     from orchestrator.runs.run import Run
 
 __all__ = [
@@ -27,10 +25,10 @@ __all__ = [
 
 _MODULES = {
     "load_job": "job.loading",
-    "submit": "runs.launch",
-    "attach": "runs.lookup",
-    "list_runs": "runs.lookup",
-    "diagnose": "runs.diagnosis",
+    "submit": "runs.api",
+    "attach": "runs.api",
+    "list_runs": "runs.api",
+    "diagnose": "runs.api",
     "doctor_job": "doctor.running",
     "Run": "runs.run",
     "OrchestratorError": "contract.errors",

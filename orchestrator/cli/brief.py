@@ -7,9 +7,9 @@ from dataclasses import replace
 from orchestrator.backends.base import FINAL_STATES
 from orchestrator.cli.output import Output, Part
 from orchestrator.cli.summary import show_status
+from orchestrator.runs.jobs import RunJobs
 from orchestrator.runs.report import Report, live_reports, units
 from orchestrator.runs.report.series import Series
-from orchestrator.runs.run import Run
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _ASCII_SPARKS = "_.-~=+*#"
@@ -36,9 +36,9 @@ def show_brief(out: Output, report: Report) -> None:
         out.say("  ", *_account(report))
 
 
-def watch_brief(out: Output, run: Run) -> Report:
+def watch_brief(out: Output, jobs: RunJobs) -> Report:
     """Returns the report of the ended run."""
-    reports = live_reports(run, seconds_apart=5 if run.on == "sagemaker" else 1)
+    reports = live_reports(jobs, seconds_apart=5 if jobs.on == "sagemaker" else 1)
     last = _redraw(out, reports) if out.console.is_terminal else _append(out, reports)
     show_brief(out, last)
     return last

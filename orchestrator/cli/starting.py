@@ -16,6 +16,7 @@ from orchestrator.contract.events import Event
 from orchestrator.contract.state import RunState
 from orchestrator.runs.launch import Launch
 from orchestrator.runs.run import Run
+from orchestrator.runs.status import current_status
 
 _INTERRUPTED = 130
 
@@ -42,7 +43,7 @@ def start_and_follow(out: Output, launch: Launch, *, detach: bool, yes: bool) ->
     with out.progress() as progress:
         launch.stage(progress)
     try:
-        run = launch.start(detach=detach)
+        run = Run(launch.start(detach=detach))
     except KeyboardInterrupt:
         name = launch.submission.name
         out.warn(f"{name} may have started; `orchestrator status {name}` tells, and `orchestrator stop {name}` ends it")
@@ -104,7 +105,7 @@ class _Follower:
             self._out.note(("\nStopping; the script may save first. Press Ctrl-C again to end it at once.", "yellow"))
             self.follow()
         except KeyboardInterrupt:
-            backend.stop(self._run.name, grace=0)
+            backend.stop(self._run.jobs.latest, grace=0)
             self._run.wait()
 
 
@@ -115,7 +116,7 @@ def _say_still_billing(out: Output, run: Run) -> None:
 
 
 def _close(out: Output, run: Run, state: RunState, exit_code: int | None = None) -> NoReturn:
-    status, can_resume = run.status_from(run.describe(), state), False
+    status, can_resume = current_status(run.jobs, run.describe(), state), False
     with suppress(OrchestratorError):  # it is only a hint
         can_resume = status.state in FINAL_STATES and run.can_resume()
     out.say()

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from orchestrator.aws import training
 from orchestrator.aws.clients import Aws
-from orchestrator.aws.errors import AwsError
 from orchestrator.backends.base import FINAL_STATES, Description, LogLine
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.errors import OrchestratorError
@@ -17,6 +16,7 @@ from orchestrator.contract.state.payloads import EndedEvent
 from orchestrator.doctor.checks.logs import LATEST_SECONDS
 from orchestrator.doctor.facts import NODES, Facts
 from orchestrator.doctor.source import script
+from orchestrator.runs.following import follow_run
 from orchestrator.runs.run import Run
 
 POLL_SECONDS = 2.0
@@ -25,48 +25,49 @@ _OUTAGE_SECONDS = 120.0
 
 
 class JobObserver:
-    """Made as soon as the job has been created."""
+    """Follows the doctor's job into its facts, and reports its phases. Make it as soon as the job has been created."""
 
     def __init__(self, run: Run, facts: Facts, progress: Progress) -> None:
         self._run, self._facts, self._progress = run, facts, progress
-        self._created = self._answered = time.time()
+        self._created = time.time()
         self._phase = ""
 
     def until_ended(self) -> None:
-        """Raises OrchestratorError when the job cannot be seen, or gets no instances."""
-        while not (job := self._look()) or not (_got_instances(job) or job.state in FINAL_STATES):
+        """Follow the job to its end. Raise OrchestratorError if it cannot be seen, or gets no instances."""
+        for update in self._follow(read_log=False):
+            if isinstance(update, Description) and (_got_instances(update) or update.state in FINAL_STATES):
+                break
             if time.time() - self._created > START_SECONDS:
                 raise OrchestratorError(f"it got no instances within {format_duration(START_SECONDS)}")
-            time.sleep(POLL_SECONDS)
-        if _got_instances(job):
+        if (job := self._facts.description) and _got_instances(job):
             with suppress(OrchestratorError):  # if that lasts, the read after the end meets it too
                 self._facts.followed = list(self._lines(clock_offset=job.created - self._created))
-        while not (job := self._look()) or job.state not in FINAL_STATES:
-            time.sleep(POLL_SECONDS)
+        for _ in self._follow(read_log=False):  # the log may have ended before the job
+            pass
 
     def _lines(self, clock_offset: float) -> Iterator[tuple[LogLine, float]]:
-        look_at = 0.0
-        for line in self._run.backend.logs(self._run.name, follow=True):
-            if line:
-                self._facts.log.append(line)
-                yield line, time.time() + clock_offset
-            elif time.monotonic() >= look_at:
-                look_at = time.monotonic() + POLL_SECONDS
-                self._look()
+        for update in self._follow(read_log=True):
+            if isinstance(update, LogLine):
+                self._facts.log.append(update)
+                yield update, time.time() + clock_offset
 
-    def _look(self) -> Description | None:
-        """None during a short outage."""
-        try:
-            job = self._facts.description = self._run.describe()
-        except AwsError as error:
-            if error.transient and time.time() - self._answered < _OUTAGE_SECONDS:
-                return None
-            raise
-        self._answered = time.time()
+    def _follow(self, *, read_log: bool) -> Iterator[Description | LogLine | None]:
+        for update in follow_run(
+            self._run.jobs,
+            self._facts.description,
+            read_log=read_log,
+            poll_seconds=POLL_SECONDS,
+            outage_seconds=_OUTAGE_SECONDS,
+        ):
+            if isinstance(update, Description):
+                self._facts.description = update
+                self._report_phase(update)
+            yield update
+
+    def _report_phase(self, job: Description) -> None:
         if job.phases and (phase := f"{job.phases[-1].name}: {job.phases[-1].message}") != self._phase:
             self._phase = phase
             self._progress(phase.removesuffix(": "), 0, None)
-        return job
 
 
 def collect(run: Run, facts: Facts, aws: Aws) -> None:
@@ -92,14 +93,14 @@ def collect(run: Run, facts: Facts, aws: Aws) -> None:
     with _noting(facts, "store"):
         _read_store(run, facts)
     with suppress(OrchestratorError):
-        reported = training.describe_job(aws, run.name).get("FinalMetricDataList", ())
+        reported = training.describe_job(aws, run.jobs.latest).get("FinalMetricDataList", ())
         facts.metrics = {metric["MetricName"]: metric["Value"] for metric in reported}
     facts.collected = True
 
 
 def _read_store(run: Run, facts: Facts) -> None:
-    if facts.sagemaker_syncs and (store := run.backend.checkpoint_store(run.name)):
-        facts.stored_at = run.backend.checkpoints(run.name)
+    if facts.sagemaker_syncs and (store := run.jobs.checkpoint_store()):
+        facts.stored_at = run.jobs.checkpoints()
         for name in (script.KEPT, script.REWRITTEN, script.DELETED, script.LINK, script.IGNORED):
             with suppress(FileNotFoundError), store.open(name) as stream:
                 facts.stored[name] = stream.read()

@@ -23,6 +23,7 @@ from orchestrator.doctor.privacy import hide, names_here, names_in
 from orchestrator.job.instances import has_gpus
 from orchestrator.job.loading import load_job
 from orchestrator.job.spec.model import BuiltImage, Job, as_tree
+from orchestrator.runs.jobs import RunJobs
 from orchestrator.runs.launch import Launch
 from orchestrator.runs.run import Run
 
@@ -100,7 +101,7 @@ class DoctorJob:
         except KeyboardInterrupt:
             self.facts.errors["job"] = "it was interrupted from this machine"
             raise
-        gathering.collect(Run(self.name, "sagemaker", self._rehearsal.backend), self.facts, self._aws)
+        gathering.collect(Run(RunJobs(self.name, "sagemaker", self._rehearsal.backend)), self.facts, self._aws)
 
     def checkup(self) -> Checkup:
         return judge(self.facts)
@@ -108,7 +109,7 @@ class DoctorJob:
     def _start_and_follow(self, launch: Launch) -> None:
         run = None
         try:
-            run = launch.start(detach=True)
+            run = Run(launch.start(detach=True))
             follower = gathering.JobObserver(run, self.facts, self._tell)
             self._progress(f"Started {self.name}; Ctrl-C stops it", 0, None)
             follower.until_ended()

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from orchestrator.backends.base import LogLine
 from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.backends.machine.sync import checkpoint_files
 from orchestrator.contract.durations import parse_timeout
@@ -30,7 +31,8 @@ from orchestrator.drill.models import differing_files
 from orchestrator.job.loading import for_backend
 from orchestrator.job.names import run_name
 from orchestrator.job.spec.model import Job
-from orchestrator.runs.launch import submit
+from orchestrator.runs.api import submit
+from orchestrator.runs.following import follow_run
 from orchestrator.runs.run import Run
 from orchestrator.runs.status import Status
 
@@ -58,7 +60,7 @@ class Drill:
             status, state = run.wait(), RunState.of(run.events())
         self.warnings += status.notes
         if status.state == "completed" and (baseline := last_training(state)):
-            folder = RunFolder.named(run.name)
+            folder = RunFolder.named(run.jobs.latest)
             sizes = {name: path.stat().st_size for name, path in _scripts_files(folder).items()}
             self.warnings += filter(None, [single_checkpoint_warning(baseline, sizes, folder.plan)])
         return status, state
@@ -78,7 +80,7 @@ class Drill:
         timeout = parse_timeout(self.job.hang_timeout)
         patience = (timeout or 0) + _TIMEOUT_SECONDS if fault.hangs else math.inf
         with self._running(fault.name) as run:
-            folder = RunFolder.named(run.name)
+            folder = RunFolder.named(run.jobs.latest)
             in_store = fault.loses_disks and folder.plan.checkpoint_sync != "off"
             for now in _ticks(run, record.events, state):
                 if record.struck == math.inf and (victim := _victim(state, baseline, share, now, in_store)):
@@ -122,16 +124,16 @@ def _torn_down(run: Run) -> Iterator[Run]:
     try:
         yield run
     finally:
-        RunFolder.named(run.name).order("stop", grace=0)
+        RunFolder.named(run.jobs.latest).order("stop", grace=0)
         run.wait()
 
 
 def _ticks(run: Run, events: list[Event], state: RunState) -> Iterator[float]:
     """The time, whenever all events so far have been kept."""
-    for line in run.backend.logs(run.name, follow=True):
-        if line is None:
+    for update in follow_run(run.jobs):
+        if update is None:
             yield time.time()
-        elif event := Event.from_line(line.text):
+        elif isinstance(update, LogLine) and (event := Event.from_line(update.text)):
             events.append(event)
             state.apply(event)
 

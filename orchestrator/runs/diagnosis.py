@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from os import PathLike, fspath
 from pathlib import Path
 
 from orchestrator.backends.base import Description
@@ -12,55 +11,36 @@ from orchestrator.contract.state import RunState
 from orchestrator.contract.verdict import Verdict
 from orchestrator.postmortem import diagnose_logs
 from orchestrator.postmortem.logfiles import logs_in, looks_like_text, read_text
-from orchestrator.runs.run import Run
+from orchestrator.runs.jobs import RunJobs
 from orchestrator.runs.status import blame_checkpoint_sync, is_internal_error, status_of
 
 STDIN = "-"
 
 
-def diagnose(*sources: Run | str | PathLike[str], region: str | None = None) -> Verdict:
-    """Takes one run or its name, or any number of files and folders, which are read as the logs of one job."""
-    paths = [source for source in sources if not isinstance(source, Run)]
-    if len(sources) == 1 and isinstance(sources[0], Run):
-        return diagnose_run(sources[0])
-    if len(paths) < len(sources):
-        raise UsageError("a run is diagnosed alone; give one run, or files and folders of logs")
-    if len(sources) == 1 and isinstance(sources[0], str) and _names_a_run(sources[0]):
-        from orchestrator.runs.lookup import attach
-
-        return diagnose_run(attach(sources[0], region=region))
-    names = [name for path in paths for name in _files_of(fspath(path))]
+def diagnose_files(paths: Iterable[str]) -> Verdict:
+    """Read files, folders and STDIN as the logs of one job, and return the verdict."""
+    names = [name for path in paths for name in _files_of(path)]
     verdict = diagnose_logs((name, _read(name)) for name in dict.fromkeys(names))
     if verdict.cause == "none" and not any(name == STDIN or looks_like_text(Path(name)) for name in names):
         return Verdict("unknown", f"{names[0]} is not text.", advice="Unpack it first; only gzip is read as it is.")
     return verdict
 
 
-def diagnose_run(run: Run) -> Verdict:
-    description, problems = run.describe(), list[str]()
-    logs = [("log", _run_lines(run, problems)), ("platform", _platform_lines(description))]
+def diagnose_run(jobs: RunJobs) -> Verdict:
+    """Return the verdict on a run, from its log and from what the platform says."""
+    description, log_errors = jobs.describe(), list[str]()
+    logs = [("log", _run_lines(jobs, log_errors)), ("platform", _platform_lines(description))]
     verdict = blame_checkpoint_sync(description, diagnose_logs(logs))
     if is_internal_error(description.failure_reason):
         # That is a fact, and goes before a log that shows no failure, or a hang that was only suspected.
-        state = RunState() if problems else RunState.of(run.events())
+        state = RunState() if log_errors else RunState.of(jobs.events())
         if verdict.cause in ("none", "unknown") or verdict == state.notice:
-            verdict = status_of(description, run.on, state).verdict or verdict
-    if problems and not description.failure_reason:
-        raise OrchestratorError(problems[0])
+            verdict = status_of(description, jobs.on, state).verdict or verdict
+    if log_errors and not description.failure_reason:
+        raise OrchestratorError(log_errors[0])
     if description.state == "completed" and verdict.cause == "unknown":
         return Verdict("none", "The job completed.")
-    return replace(verdict, evidence=[*verdict.evidence, *problems])
-
-
-def _names_a_run(source: str) -> bool:
-    """A run on this machine goes before a folder of the same name, which ./NAME selects."""
-    from orchestrator.backends.machine.folder import RunFolder
-
-    if source.startswith("arn:"):
-        return True
-    if source == STDIN or not source.replace("-", "").isalnum():
-        return False
-    return not Path(source).exists() or RunFolder.find(source) is not None
+    return replace(verdict, evidence=[*verdict.evidence, *log_errors])
 
 
 def _files_of(source: str) -> list[str]:
@@ -82,11 +62,11 @@ def _read(name: str) -> Iterator[str]:
             yield from read_text(file)
 
 
-def _run_lines(run: Run, problems: list[str]) -> Iterator[str]:
+def _run_lines(jobs: RunJobs, log_errors: list[str]) -> Iterator[str]:
     try:
-        yield from (f"{line.node} | {line.text}" for line in run.logs(events=True))
+        yield from (f"{line.node} | {line.text}" for line in jobs.logs() if line)
     except OrchestratorError as error:
-        problems.append(f"The log could not be read: {error}")
+        log_errors.append(f"The log could not be read: {error}")
 
 
 def _platform_lines(description: Description) -> Iterable[str]:

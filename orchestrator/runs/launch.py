@@ -17,24 +17,8 @@ from orchestrator.job.request.stored import JOB_FILE, read_stored_job
 from orchestrator.job.request.submission import Submission
 from orchestrator.job.spec.model import Job
 from orchestrator.runs.checkpoints.copying import CheckpointSource
-from orchestrator.runs.lookup import attach
-from orchestrator.runs.run import Run
-
-
-def submit(
-    job: Job,
-    on: str = "sagemaker",
-    *,
-    name: str | None = None,
-    from_run: str | Run | None = None,
-    detach: bool = False,
-    progress: Progress = no_progress,
-) -> Run:
-    """Returns once the run has started. Unless detached, a run on this machine ends when the calling process does.
-
-    With `from_run`, it trains on from a copy of that run's checkpoints.
-    """
-    return Launch.of(job, on, name=name, from_run=from_run, progress=progress).go(progress, detach=detach)
+from orchestrator.runs.jobs import RunJobs
+from orchestrator.runs.lookup import find_run
 
 
 @dataclass(frozen=True)
@@ -53,7 +37,7 @@ class Launch:
         on: str,
         *,
         name: str | None = None,
-        from_run: str | Run | None = None,
+        from_run: str | RunJobs | None = None,
         dry_run: bool = False,
         progress: Progress = no_progress,
     ) -> "Launch":
@@ -68,26 +52,30 @@ class Launch:
         return cls(on, backend, submission, origin)
 
     @classmethod
-    def resuming(cls, run: Run, overrides: Iterable[str] | Mapping[str, Any], *, name: str | None = None) -> "Launch":
-        description = run.describe()
+    def resuming(
+        cls, jobs: RunJobs, overrides: Iterable[str] | Mapping[str, Any], *, name: str | None = None
+    ) -> "Launch":
+        description = jobs.describe()
         channels = [channel["ChannelName"] for channel in description.request.get("InputDataConfig", ())]
         if description.state == "completed":
             raise UsageError(
-                f"{run.name} completed, so there is nothing to resume; "
-                f"`orchestrator submit JOB.yaml --from {run.name}` trains on from its checkpoint"
+                f"{jobs.run_name} completed, so there is nothing to resume; "
+                f"`orchestrator submit JOB.yaml --from {jobs.run_name}` trains on from its checkpoint"
             )
         if description.state not in ("stopped", "failed"):
-            raise UsageError(f"{run.name} is still {description.state}; `orchestrator stop {run.name}` ends it first")
+            raise UsageError(
+                f"{jobs.run_name} is still {description.state}; `orchestrator stop {jobs.run_name}` ends it first"
+            )
         if PLAN_CHANNEL not in channels:
-            raise UsageError(f"{run.name} was not submitted by orchestrator, so its code and plan are not known")
-        origin = CheckpointSource.of(run, trains_again=False)
-        stored = run.backend.read_staged(run.name, PLAN_CHANNEL, JOB_FILE)
+            raise UsageError(f"{jobs.run_name} was not submitted by orchestrator, so its code and plan are not known")
+        origin = CheckpointSource.of(jobs, trains_again=False)
+        stored = jobs.read_staged(PLAN_CHANNEL, JOB_FILE)
         name = run_name(str(read_stored_job(stored)[0]["name"]), name)
-        submission = resumed_submission(stored, description.request, overrides, name, run.on)
+        submission = resumed_submission(stored, description.request, overrides, name, jobs.on)
         submission.warnings.extend(origin.review(submission.plan))
-        return cls(run.on, run.backend, replace(submission, resumes=run.name), origin)
+        return cls(jobs.on, jobs.backend, replace(submission, resumes=jobs.run_name), origin)
 
-    def go(self, progress: Progress, *, detach: bool) -> Run:
+    def submit(self, progress: Progress, *, detach: bool) -> RunJobs:
         """Reviews, stages and starts without asking."""
         for warning in [*self.submission.warnings, *self.review().warnings]:
             progress(f"warning: {warning}", 0, None)
@@ -110,17 +98,17 @@ class Launch:
             with self.backend.new_checkpoint_store(self.submission) as store:
                 self.origin.copy_to(store, self.submission.plan, progress)
 
-    def start(self, *, detach: bool) -> Run:
+    def start(self, *, detach: bool) -> RunJobs:
         self.backend.start(self.submission, detach=detach)
-        return Run(self.submission.name, self.on, self.backend)
+        return RunJobs(self.submission.name, self.on, self.backend)
 
 
-def _run_on(run: str | Run, on: str, region: str | None) -> Run:
-    if isinstance(run, str):
-        run = attach(run, region=notes.region_of(run) or region)
-    if run.on != on:
+def _run_on(run: str | RunJobs, on: str, region: str | None) -> RunJobs:
+    """Return the run to copy checkpoints from, which must be on the new run's backend."""
+    jobs = find_run(run, notes.region_of(run) or region) if isinstance(run, str) else run
+    if jobs.on != on:
         raise UsageError(
-            f"{run.name} is a run on {run.on}, and its checkpoints cannot be copied to {on}; "
-            f"submit with --on {run.on}, or make an input of `orchestrator download {run.name} DIR --checkpoint`"
+            f"{jobs.run_name} is a run on {jobs.on}, and its checkpoints cannot be copied to {on}; "
+            f"submit with --on {jobs.on}, or make an input of `orchestrator download {jobs.run_name} DIR --checkpoint`"
         )
-    return run
+    return jobs

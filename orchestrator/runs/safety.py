@@ -1,19 +1,39 @@
-"""Warnings that an interruption would cost a run its work. No I/O and no clock."""
+"""Warnings that an interruption would cost a run its work. Only `safety_warnings` does I/O or reads the clock."""
 
+import time
 from collections.abc import Mapping
 
 from orchestrator.backends.base import Description
 from orchestrator.contract.checkpoints import WHOLE_FOLDER, manifest_keys
 from orchestrator.contract.durations import format_duration
+from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.layout import STATE_FOLDER
 from orchestrator.contract.names import name_some
 from orchestrator.contract.state import RunState
 from orchestrator.contract.state.payloads import CheckpointEvent, UploadedEvent
 from orchestrator.contract.verdict import Verdict
+from orchestrator.runs.jobs import RunJobs
 
 UNSAVED_SECONDS = 1800
 SYNC_SECONDS = 300
 _CLOCK_SLACK_SECONDS = 60  # a file can reach the store before its event is written
+
+
+def safety_warnings(jobs: RunJobs, description: Description, state: RunState) -> list[Verdict]:
+    """Return the warnings that hold now. The store is listed only if the events give cause for one."""
+    now = description.ended or time.time()
+    suspected = unsaved_work(description, state, {}, now) or overdue_checkpoints(state, now)
+    if description.state == "completed" or not suspected:
+        return []
+    try:
+        stored = jobs.checkpoints()
+    except OrchestratorError:  # not being allowed to list the store says nothing of the sync
+        found = [unsaved_work(description, state, {}, now) if state.attempts else None]
+    else:
+        found = [unsaved_work(description, state, stored, now)]
+        if description.checkpoint_location:  # else the job asked for them to stay on the nodes
+            found.append(unsynced_checkpoints(state, stored, now))
+    return [warning for warning in found if warning]
 
 
 def unsaved_work(description: Description, state: RunState, stored: Mapping[str, float], now: float) -> Verdict | None:
@@ -46,11 +66,11 @@ def overdue_checkpoints(state: RunState, now: float) -> list[CheckpointEvent]:
 def unsynced_checkpoints(state: RunState, stored: Mapping[str, float], now: float) -> Verdict | None:
     """Nodes of which neither that checkpoint nor a later one is in the store. Scripts delete their older ones."""
     times = dict(stored)
-    for name, time in stored.items():
+    for name, moment in stored.items():
         if not name.startswith(f"{STATE_FOLDER}/"):
-            times[WHOLE_FOLDER] = max(time, times.get(WHOLE_FOLDER, time))
+            times[WHOLE_FOLDER] = max(moment, times.get(WHOLE_FOLDER, moment))
         while name := name.rpartition("/")[0]:
-            times[name] = max(time, times.get(name, time))
+            times[name] = max(moment, times.get(name, moment))
     last_manifest = max((stored[key] for key in manifest_keys(stored)), default=None)
     overdue = {event.node: event for event in overdue_checkpoints(state, now)}
     for event in state.events_by_time(CheckpointEvent):

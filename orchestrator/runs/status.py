@@ -10,6 +10,8 @@ from orchestrator.contract.state import RunState
 from orchestrator.contract.state.checkpoint import Checkpoint
 from orchestrator.contract.state.node import Attempt
 from orchestrator.contract.verdict import Verdict, shorten
+from orchestrator.runs.jobs import RunJobs
+from orchestrator.runs.safety import safety_warnings
 
 EXIT_CODES = {"failed": 100, "stopped": 103}
 _REASON_LIMIT = 2000
@@ -70,6 +72,11 @@ def retries_of(description: Description) -> list[Phase]:
 
 def is_internal_error(reason: str | None) -> bool:
     return (reason or "").startswith("InternalServerError")
+
+
+def current_status(jobs: RunJobs, description: Description, state: RunState, notes: Sequence[str] = ()) -> Status:
+    """Return the status with the warnings that need the checkpoint store."""
+    return status_of(description, jobs.on, state, safety_warnings(jobs, description, state), notes)
 
 
 def status_of(

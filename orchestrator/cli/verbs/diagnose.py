@@ -15,7 +15,8 @@ SourcesArgument = Annotated[
 
 def command(sources: SourcesArgument = None, region: RegionOption = None, as_json: JsonOption = False) -> None:
     """Name the first cause of a failure, its culprit and the fix, from any job's logs."""
-    from orchestrator.runs.diagnosis import STDIN, diagnose
+    from orchestrator.runs.api import diagnose
+    from orchestrator.runs.diagnosis import STDIN
 
     if not sources and (not sys.stdin or sys.stdin.isatty()):
         raise UsageError("name a run or a log file, or pipe a log in; to paste one, use `orchestrator diagnose -`")

@@ -24,14 +24,14 @@ def command(
 
     from orchestrator.backends.machine.files import files_below
     from orchestrator.cli.summary import name_checkpoint, saved_ago
+    from orchestrator.runs.api import attach
     from orchestrator.runs.checkpoints.download import CHECKPOINT_FOLDER, download_checkpoint
-    from orchestrator.runs.lookup import attach
 
     out, found = Output(as_json), attach(run, region=region)
     facts: dict[str, Any] = {}
     with out.progress() as progress:
         if checkpoint:
-            fetched = download_checkpoint(found, folder, progress)
+            fetched = download_checkpoint(found.jobs, folder, progress)
             notes, facts = fetched.notes, {"checkpoint_name": fetched.name, "saved": fetched.saved}
         else:
             notes = found.download(folder, progress)

@@ -17,7 +17,7 @@ def command(
     """List runs, newest first."""
     from orchestrator.backends.machine.folder import RunFolder
     from orchestrator.cli.summary import STATE_STYLES
-    from orchestrator.runs.lookup import list_runs
+    from orchestrator.runs.api import list_runs
     from orchestrator.runs.status import listing_entry
 
     out = Output(as_json)

@@ -30,7 +30,7 @@ def command(
 ) -> None:
     """Show or save the nodes' logs."""
     from orchestrator.cli.logview import show_line
-    from orchestrator.runs.lookup import attach
+    from orchestrator.runs.api import attach
 
     out, found = Output(as_json), attach(run, region=region)
     nodes = found.describe().nodes

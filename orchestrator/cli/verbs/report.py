@@ -15,10 +15,10 @@ def command(
     run: RunArgument, output: OutputOption = None, region: RegionOption = None, as_json: JsonOption = False
 ) -> None:
     """Write one HTML page that shows where a run's time and money went."""
-    from orchestrator.runs.lookup import attach
+    from orchestrator.runs.lookup import find_run
     from orchestrator.runs.report import report_of
 
-    out, report = Output(as_json), report_of(attach(run, region=region))
+    out, report = Output(as_json), report_of(find_run(run, region))
     path = output or Path()
     path = report.save(path / f"{report.status.name}.html" if path.is_dir() else path)
     for note in report.status.notes:

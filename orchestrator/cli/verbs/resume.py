@@ -25,7 +25,7 @@ def command(
     """
     from orchestrator.cli.starting import start_and_follow
     from orchestrator.runs.launch import Launch
-    from orchestrator.runs.lookup import attach
+    from orchestrator.runs.lookup import find_run
 
-    launch = Launch.resuming(attach(run, region=region), overrides or (), name=name)
+    launch = Launch.resuming(find_run(run, region), overrides or (), name=name)
     start_and_follow(Output(as_json), launch, detach=detach, yes=yes)

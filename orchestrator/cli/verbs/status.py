@@ -15,16 +15,16 @@ def command(
 ) -> None:
     """Show a run's state, verdict, metrics, nodes, and useful and lost time."""
     from orchestrator.cli.brief import show_brief, watch_brief
-    from orchestrator.runs.lookup import attach
+    from orchestrator.runs.api import attach
     from orchestrator.runs.report import report_of
 
     out, attached = Output(as_json), attach(run, region=region)
     if watch:
-        status = watch_brief(out, attached).status
+        status = watch_brief(out, attached.jobs).status
         if as_json:
             out.json(status.to_dict())
         raise typer.Exit(status.exit_code)
     if as_json:
         out.json(attached.status().to_dict())
     else:
-        show_brief(out, report_of(attached, brief=True))
+        show_brief(out, report_of(attached.jobs, brief=True))

@@ -17,7 +17,7 @@ def command(
 ) -> None:
     """Stop a run. Its script gets SIGTERM, and 100 s to save."""
     from orchestrator.backends.base import FINAL_STATES
-    from orchestrator.runs.lookup import attach
+    from orchestrator.runs.api import attach
 
     out, found = Output(as_json), attach(run, region=region)
     before = found.describe().state

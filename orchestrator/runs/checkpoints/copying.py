@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.backends.base import FINAL_STATES, CheckpointStore
 from orchestrator.contract.checkpoints import (
@@ -27,9 +27,7 @@ from orchestrator.runs.checkpoints.stored import (
     none_is_whole,
     take_newest,
 )
-
-if TYPE_CHECKING:
-    from orchestrator.runs.run import Run
+from orchestrator.runs.jobs import RunJobs
 
 
 @dataclass(frozen=True)
@@ -42,19 +40,21 @@ class CheckpointSource:
     trains_again: bool  # else a run that failed in `finalize` goes on there
 
     @classmethod
-    def of(cls, run: "Run", *, trains_again: bool) -> "CheckpointSource":
+    def of(cls, jobs: RunJobs, *, trains_again: bool) -> "CheckpointSource":
         """Raises UsageError for a run that has nothing to go on from."""
-        running = run.describe().state not in FINAL_STATES
-        if not (store := run.backend.checkpoint_store(run.name)):
-            raise UsageError(f"{run.name} left no checkpoint, as it did not sync them; submit its job with a sync")
-        origin = cls(run.name, Contents.of(store), running, trains_again)
+        running = jobs.describe().state not in FINAL_STATES
+        if not (store := jobs.checkpoint_store()):
+            raise UsageError(f"{jobs.run_name} left no checkpoint, as it did not sync them; submit its job with a sync")
+        origin = cls(jobs.run_name, Contents.of(store), running, trains_again)
         contents = origin.contents
-        if running and not contents.commits and (not contents.plain_files or commits_saves(run)):
-            raise UsageError(f"{run.name} has no committed checkpoint in its store yet; try again after its next save")
+        if running and not contents.commits and (not contents.plain_files or commits_saves(jobs)):
+            raise UsageError(
+                f"{jobs.run_name} has no committed checkpoint in its store yet; try again after its next save"
+            )
         has_files = not contents.is_uploaded and may_hold_checkpoint(origin._mirrored(contents))
         if not (contents.commits or has_files or origin._state(contents).get("trained")):
             raise UsageError(
-                f"{run.name} left no checkpoint, so it would start from nothing; submit its job again, "
+                f"{jobs.run_name} left no checkpoint, so it would start from nothing; submit its job again, "
                 "with a script that saves in ${checkpoint_dir}"
             )
         return origin

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from orchestrator.backends.archives import Unpacked
 from orchestrator.backends.base import FINAL_STATES
@@ -19,9 +18,7 @@ from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.contract.names import name_some
 from orchestrator.contract.progress import Progress
 from orchestrator.runs.checkpoints.stored import Contents, Whole, commits_saves, none_is_whole, take_newest
-
-if TYPE_CHECKING:
-    from orchestrator.runs.run import Run
+from orchestrator.runs.jobs import RunJobs
 
 CHECKPOINT_FOLDER = "checkpoint"
 _LISTING = ".checkpoint-files.json"  # beside that folder, so that the next download knows what it may replace
@@ -34,25 +31,25 @@ class Downloaded:
     notes: list[str]
 
 
-def download_checkpoint(run: "Run", folder: Path, progress: Progress) -> Downloaded:
+def download_checkpoint(jobs: RunJobs, folder: Path, progress: Progress) -> Downloaded:
     """Fills `checkpoint/`. After an error, the folder is as it was."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file; name a folder")
-    running = run.describe().state not in FINAL_STATES
-    if not (store := run.backend.checkpoint_store(run.name)):
-        raise OrchestratorError(f"{run.name} does not sync its checkpoints, so there is none to download")
+    running = jobs.describe().state not in FINAL_STATES
+    if not (store := jobs.checkpoint_store()):
+        raise OrchestratorError(f"{jobs.run_name} does not sync its checkpoints, so there is none to download")
     contents = Contents.of(store)
-    if not contents.commits and (not contents.plain_files or commits_saves(run)):
-        raise _none_committed(run.name, contents, running)
+    if not contents.commits and (not contents.plain_files or commits_saves(jobs)):
+        raise _none_committed(jobs.run_name, contents, running)
     try:
         _check_replaceable(folder)
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".checkpoint-partial-", dir=folder) as hidden:
             download = _Download(Path(hidden).resolve() / CHECKPOINT_FOLDER, progress)
             if contents.commits:
-                result = download.newest_commit(run.name, contents, running)
+                result = download.newest_commit(jobs.run_name, contents, running)
             else:
-                result = download.plain_files(run.name, contents)
+                result = download.plain_files(jobs.run_name, contents)
             _check_replaceable(folder)
             names = [name for name, _ in files_below(download.root)]
             with suppress(FileNotFoundError):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.backends.base import CheckpointStore
 from orchestrator.contract.checkpoints import (
@@ -18,9 +18,7 @@ from orchestrator.contract.checkpoints import (
 )
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.layout import PLAN_CHANNEL, PLAN_FILE, STATE_FOLDER
-
-if TYPE_CHECKING:
-    from orchestrator.runs.run import Run
+from orchestrator.runs.jobs import RunJobs
 
 _TRIES = 20
 _PAUSE_SECONDS = 0.5
@@ -117,10 +115,10 @@ def none_is_whole(name: str, store: CheckpointStore, *, running: bool) -> Orches
     return OrchestratorError(f"no committed checkpoint of {name} is whole in its store; {then}")
 
 
-def commits_saves(run: "Run") -> bool:
+def commits_saves(jobs: RunJobs) -> bool:
     """False for a run of an earlier release or of another tool, and for one with `guard: false`."""
     try:
-        return bool(json.loads(run.backend.read_staged(run.name, PLAN_CHANNEL, PLAN_FILE))["checkpoint_guard"])
+        return bool(json.loads(jobs.read_staged(PLAN_CHANNEL, PLAN_FILE))["checkpoint_guard"])
     except (OrchestratorError, OSError, KeyError, ValueError):
         return False
 

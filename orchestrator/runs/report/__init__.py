@@ -3,68 +3,65 @@
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from orchestrator.backends.base import FINAL_STATES
+from orchestrator.backends.base import FINAL_STATES, Description, LogLine
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.events import EVENT_PREFIX
 from orchestrator.contract.state.payloads import CheckpointEvent, TypedEvent
+from orchestrator.runs.following import follow_run
+from orchestrator.runs.jobs import RunJobs
 from orchestrator.runs.report.account import account_of
 from orchestrator.runs.report.model import Report
 from orchestrator.runs.report.recording import RANK_0_TAG, Recording
 from orchestrator.runs.report.timeline import timelines
-from orchestrator.runs.status import unread_log_note
-
-if TYPE_CHECKING:
-    from orchestrator.runs.run import Run
+from orchestrator.runs.status import current_status, unread_log_note
 
 __all__ = ["Report", "live_reports", "report_of"]
 
 
-def report_of(run: "Run", *, brief: bool = False) -> Report:
+def report_of(jobs: RunJobs, *, brief: bool = False) -> Report:
     """A brief one reads only the events and rank 0's lines, which is much quicker on SageMaker."""
-    description = run.describe()
+    description = jobs.describe()
     recording = Recording(description.request)
     try:
-        for line in filter(None, run.backend.logs(run.name, containing=_wanted(recording) if brief else ())):
+        for line in filter(None, jobs.logs(containing=_wanted(recording) if brief else ())):
             recording.add(line)
     except OrchestratorError as error:
         recording.notes.append(unread_log_note(error))
-    report = _assemble(run, recording, run.backend.hourly_price(description))
+    report = _assemble(jobs, jobs.describe(), recording, jobs.backend.hourly_price(description))
     # Without a verdict from our agent, the log says more than a FailureReason, which is often a victim's error.
     if not brief and report.status.state == "failed" and not recording.state.verdict:
-        from orchestrator.runs.diagnosis import diagnose_run
+        from orchestrator.runs.diagnosis import diagnose_run  # the signatures are slow to compile
 
-        if (verdict := diagnose_run(run)).cause not in ("unknown", "none"):
+        if (verdict := diagnose_run(jobs)).cause not in ("unknown", "none"):
             return replace(report, status=replace(report.status, verdict=verdict))
     return report
 
 
-def live_reports(run: "Run", seconds_apart: float) -> Iterator[Report]:
+def live_reports(jobs: RunJobs, seconds_apart: float) -> Iterator[Report]:
     """Brief reports until the run ends, from one reading of its log. The last is of the ended run."""
-    description = run.describe()
-    recording, price = Recording(description.request), run.backend.hourly_price(description)
-    due = 0.0
-    for line in run.backend.logs(run.name, follow=True, containing=_wanted(recording)):
-        if line:
-            recording.add(line)
-        elif time.monotonic() >= due:
-            due = time.monotonic() + seconds_apart
-            try:
-                yield _assemble(run, recording, price)
-            except OrchestratorError:
-                continue  # an error that lasts ends the log as well
-    yield _assemble(run, recording, price)
+    description = jobs.describe()
+    recording, price = Recording(description.request), jobs.backend.hourly_price(description)
+    is_due = False
+    for update in follow_run(jobs, description, containing=_wanted(recording), poll_seconds=seconds_apart):
+        match update:
+            case Description():
+                description, is_due = update, True
+            case LogLine():
+                recording.add(update)
+            case None if is_due:
+                is_due = False
+                yield _assemble(jobs, description, recording, price)
+    yield _assemble(jobs, description, recording, price)
 
 
 def _wanted(recording: Recording) -> tuple[str, ...]:
     return (EVENT_PREFIX, RANK_0_TAG) if recording.metrics else (EVENT_PREFIX,)
 
 
-def _assemble(run: "Run", recording: Recording, dollars_per_hour: float | None) -> Report:
+def _assemble(jobs: RunJobs, description: Description, recording: Recording, dollars_per_hour: float | None) -> Report:
     state = recording.state
-    status = run.status_from(run.describe(), state)
-    description = status.description
+    status = current_status(jobs, description, state)
     # A failed job's end is when SageMaker noticed, and a clock may be behind, so the last event counts too.
     known = [description.created, *(phase.start for phase in description.phases)]
     known += [event.time for event in state.events(TypedEvent)]

@@ -9,6 +9,7 @@ from orchestrator.backends.local import mounts
 from orchestrator.backends.local.paths import NAMESPACES_VARIABLE
 from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.contract.progress import no_progress
+from orchestrator.runs.run import Run
 from tests.support.hosts import wait_for
 from tests.support.scripted import said, scripted_launch, scripted_run
 
@@ -63,6 +64,7 @@ def test_an_ordinary_user_gets_a_namespace_and_stays_that_user(tmp_path, namespa
 def test_a_machine_that_refuses_namespaces_still_runs_the_job(tmp_path, namespaces):
     client = f"""
 import pathlib
+from orchestrator.runs.run import Run
 from tests.support.scripted import scripted_run
 for kind in ("user", "mnt"):  # these limits hold only within the test's own user namespace
     pathlib.Path(f"/proc/sys/user/max_{{kind}}_namespaces").write_text("0")
@@ -93,5 +95,5 @@ def test_without_namespaces_only_a_resumed_run_is_told_that_its_paths_changed(tm
     if resumed:
         RunFolder.named("run").checkpoints.mkdir(parents=True)
         (RunFolder.named("run").checkpoints / "last.ckpt").touch()
-    notes = launch.start(detach=False).wait().notes
+    notes = Run(launch.start(detach=False)).wait().notes
     assert ["absolute paths" in note for note in notes] == [True] * resumed

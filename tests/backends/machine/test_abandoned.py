@@ -47,7 +47,7 @@ def test_download_waits_for_the_nodes_and_finds_their_model(run, tmp_path):
 
 
 def test_resume_takes_the_save_that_was_never_synced(run):
-    Launch.resuming(run, (), name="again").stage(no_progress)
+    Launch.resuming(run.jobs, (), name="again").stage(no_progress)
     assert files_in(RunFolder.named("again").checkpoints) == {
         "last.pt": b"step 2",
         "algo-1": b"shard",

@@ -10,6 +10,7 @@ import pytest
 from orchestrator import OrchestratorError, UsageError, attach, list_runs
 from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.contract.progress import no_progress
+from orchestrator.runs.run import Run
 from tests.support.command import leftovers
 from tests.support.hosts import wait_for
 from tests.support.scripted import said, scripted_launch, scripted_run, wait_until_said
@@ -112,7 +113,7 @@ def test_checkpoints_are_synced_and_downloaded_only_if_the_request_says_so(tmp_p
     store = RunFolder.named("run").checkpoints
     store.mkdir(parents=True)
     (store / "old").touch()
-    run = launch.start(detach=False)
+    run = Run(launch.start(detach=False))
     assert run.wait().state == "completed"
     expected = {"sagemaker": [True, ["old"], None], "agent": [False, [], str(store)], "off": [False, [], None]}
     assert json.loads(said(run)[-1]) == expected[sync]
@@ -217,6 +218,7 @@ def test_a_failed_run_does_not_wait_for_a_node_that_someone_froze(tmp_path):
 def test_a_run_ends_with_its_killed_client_unless_detached(tmp_path, detach):
     client = f"""
 import pathlib, time
+from orchestrator.runs.run import Run
 from tests.support.scripted import scripted_run
 scripted_run(pathlib.Path({str(tmp_path)!r}), {LEAVES_A_DAEMON + WAITS!r}, "orphan", detach={detach})
 time.sleep(600)
@@ -251,14 +253,14 @@ def test_an_input_that_vanishes_fails_the_run_with_its_name(tmp_path):
     launch = scripted_launch(tmp_path, "", inputs={"train": "data"})
     launch.stage(no_progress)
     (tmp_path / "data" / "gone.csv").unlink()
-    status = launch.start(detach=False).wait()
+    status = Run(launch.start(detach=False)).wait()
     assert status.state == "failed" and "gone.csv" in status.verdict.summary
 
 
 def test_a_name_is_taken_once_even_by_two_at_a_time(tmp_path):
     first, second = (scripted_launch(tmp_path, "", "twice") for _ in range(2))
     first.stage(no_progress)
-    run = first.start(detach=False)
+    run = Run(first.start(detach=False))
     with pytest.raises(UsageError, match="already exists"):
         second.start(detach=False)
     assert run.wait().state == "completed"

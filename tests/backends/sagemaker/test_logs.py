@@ -6,7 +6,7 @@ from orchestrator import OrchestratorError, attach, diagnose
 from orchestrator.aws import clients
 from orchestrator.backends.sagemaker import logs
 from orchestrator.contract.events import EVENT_PREFIX, Event
-from orchestrator.runs import run as runs
+from orchestrator.runs import following
 from tests.support.aws.policies import deny
 from tests.support.aws.server import DENIED, DROPPED, EXPIRED, THROTTLED
 
@@ -208,7 +208,7 @@ def test_without_the_right_to_any_log_the_phases_are_still_followed(account, act
     account.submitter.statements.append(deny(action))
     account.logs.put("job/algo-1-1", "hidden")
     job, phases, run = account.add_job("job"), ["Completed", "Training"], attach("job")
-    run._poll_seconds = 0
+    run.jobs.poll_seconds = 0
     warning, *rest = (
         item for item in run.follow() if not (hasattr(item, "start") and phases and job.enter(phases.pop()))
     )
@@ -220,7 +220,7 @@ def test_without_the_right_to_any_log_the_phases_are_still_followed(account, act
 
 def test_waiting_outlasts_an_outage_but_not_its_timeout_or_a_refusal(account, monkeypatch):
     job, run = account.add_job("job"), attach("job")
-    run._poll_seconds = 0
+    run.jobs.poll_seconds = 0
     account.server.fail("DescribeTrainingJob", *[DROPPED] * 6)
     with pytest.raises(TimeoutError, match="not known: the connection broke"):
         run.wait(0)
@@ -230,7 +230,7 @@ def test_waiting_outlasts_an_outage_but_not_its_timeout_or_a_refusal(account, mo
     account.server.fail("DescribeTrainingJob", DENIED, *[DROPPED] * 6)
     with pytest.raises(OrchestratorError, match="denied"):
         run.wait()
-    monkeypatch.setattr(runs, "OUTAGE_SECONDS", 0)
+    monkeypatch.setattr(following, "OUTAGE_SECONDS", 0)
     with pytest.raises(OrchestratorError, match="connection broke"):
         run.wait()
 

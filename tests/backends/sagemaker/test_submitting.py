@@ -363,7 +363,7 @@ def test_resuming_copies_checkpoints_without_markers_and_leaves_the_original(acc
     resumed = account.orchestrator("resume", old.name, "--name", "again", "-d")
     assert resumed.returncode == 0, resumed.stderr
     for pattern, warnings in (("step-*", 0), ("weights/last.pt", 1)):
-        launch = Launch.resuming(old, {"resume.from": pattern, "resume.args": "${checkpoint}"})
+        launch = Launch.resuming(old.jobs, {"resume.from": pattern, "resume.args": "${checkpoint}"})
         assert sum("starts from nothing" in warning for warning in launch.submission.warnings) == warnings
     assert sorted(old.backend.checkpoints("again")) == names[:2]
     assert {prefix + name for name in names} <= set(bucket_keys(account))

@@ -48,7 +48,7 @@ def test_otherwise_the_newest_commit_is_laid_out_by_its_names(runs, old_sync, st
     if old_sync == "sagemaker":
         old.put(old.commits[-1].files["step-3/model"].backup_key, b"weights 3")
         old.delete("step-3/model")
-    objects = runs.staged(runs.launch(new_sync, old.run)).objects()
+    objects = runs.staged(runs.launch(new_sync, old.run.jobs)).objects()
     state = json.loads(objects.pop(STATE_KEY))
     (manifest,) = map(Manifest.from_dict, state["commits"])
     assert objects == step(3)
@@ -75,7 +75,7 @@ def test_only_resume_goes_on_at_finalize(runs, old_sync, new_sync):
     old.state["trained"] = {"command": "1f", "sizes": {RESULT: 2}, "results": ["model/total.txt"]}
     old.put(RESULT, b"72")
     old.commit("step-1", step(1))
-    resuming = Launch.resuming(old.run, {"checkpoints.sync": new_sync})
+    resuming = Launch.resuming(old.run.jobs, {"checkpoints.sync": new_sync})
     resumed, submitted = (runs.staged(launch).objects() for launch in (resuming, runs.launch(new_sync, old.name)))
     assert (json.loads(resumed[STATE_KEY])["trained"], resumed[RESULT]) == (old.state["trained"], b"72")
     assert json.loads(submitted[STATE_KEY])["trained"] is None and RESULT not in submitted

@@ -1,0 +1,59 @@
+"""A run as a list of jobs. This is where a run's name ends and a job's name, which backends take, begins."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from orchestrator.backends.base import Backend, CheckpointStore, Description, LogLine, Tail
+from orchestrator.contract.events import EVENT_PREFIX, Event
+from orchestrator.contract.progress import Progress
+
+
+class RunJobs:
+    """A run's jobs on one backend. Its log spans all of them, and everything else comes from the latest."""
+
+    def __init__(self, run_name: str, on: str, backend: Backend) -> None:
+        self.run_name = run_name
+        self.job_names = [run_name]  # oldest first; the first job has the run's name
+        self.on = on
+        self.backend = backend
+        self.poll_seconds = 2.0 if on == "sagemaker" else 0.1
+
+    @property
+    def latest(self) -> str:
+        """The name of the only job that can still be running."""
+        return self.job_names[-1]
+
+    def describe(self) -> Description:
+        return replace(self.backend.describe(self.latest), name=self.run_name)
+
+    def logs(
+        self, *, node: str | None = None, follow: bool = False, containing: Sequence[str] = (), tail: Tail | None = None
+    ) -> Iterator[LogLine | None]:
+        """Return the jobs' logs one after another. The options are those of `Backend.logs`."""
+        logs = [
+            self.backend.logs(job, node=node, follow=follow and job == self.latest, containing=containing, tail=tail)
+            for job in self.job_names
+        ]
+        return chain(*logs)
+
+    def events(self) -> Iterator[Event]:
+        for line in self.logs(containing=(EVENT_PREFIX,)):
+            if line and (event := Event.from_line(line.text)):
+                yield event
+
+    def stop(self) -> None:
+        self.backend.stop(self.latest)
+
+    def download(self, folder: Path, progress: Progress) -> list[str]:
+        return self.backend.download(self.latest, folder, progress)
+
+    def read_staged(self, channel: str, file: str) -> bytes:
+        return self.backend.read_staged(self.latest, channel, file)
+
+    def checkpoints(self) -> dict[str, float]:
+        return self.backend.checkpoints(self.latest)
+
+    def checkpoint_store(self) -> CheckpointStore | None:
+        return self.backend.checkpoint_store(self.latest)
