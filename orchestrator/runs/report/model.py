@@ -31,7 +31,7 @@ class Report:
         return {node for verdict in verdicts if verdict for node in verdict.nodes}
 
     def html(self) -> str:
-        from orchestrator.runs.report.page import render
+        from orchestrator.runs.report.page import render  # Jinja2 is slow to import
 
         return render(self)
 
