@@ -107,9 +107,9 @@ def _append(out: Output, reports: Iterator[Report]) -> Report:
     shown, due = None, 0.0
     for report in reports:
         status = report.status
-        news = (status.state, status.phase, status.attempts, status.warnings)
-        if status.state not in FINAL_STATES and (news != shown or time.monotonic() >= due):
-            shown, due = news, time.monotonic() + _QUIET_SECONDS
+        summary = (status.state, status.phase, status.attempts, status.warnings)
+        if status.state not in FINAL_STATES and (summary != shown or time.monotonic() >= due):
+            shown, due = summary, time.monotonic() + _QUIET_SECONDS
             show_brief(out, report)
             out.say()
     return report

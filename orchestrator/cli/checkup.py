@@ -33,11 +33,11 @@ def job_to_borrow_from(job_file: Path | None, overrides: list[str]) -> Job:
 
 
 def run_checkup(out: Output, like: Job, instance: str | None, region: str | None, *, yes: bool) -> NoReturn:
-    def tell(label: str, done: int, total: int | None) -> None:
+    def show_progress(label: str, done: int, total: int | None) -> None:
         if total is None:  # the uploads are too small for a bar
             out.note((label, "yellow" if label.startswith("warning: ") else "dim"))
 
-    doctor = DoctorJob(like, instance=instance, region=region, progress=tell)
+    doctor = DoctorJob(like, instance=instance, region=region, progress=show_progress)
     out.note(("Checking the bucket, image and quotas", "dim"))
     interrupted = False
     if cost := doctor.review():

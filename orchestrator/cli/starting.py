@@ -48,23 +48,23 @@ def start_and_follow(out: Output, launch: Launch, *, detach: bool, yes: bool) ->
         name = launch.submission.name
         out.warn(f"{name} may have started; `orchestrator status {name}` tells, and `orchestrator stop {name}` ends it")
         raise
-    follower = _Follower(out, run)
+    printer = _RunPrinter(out, run)
     try:
         resumed = f", from the checkpoints of {launch.origin.name}" if launch.origin else ""
         out.say("Started ", (run.name, "bold"), f" on {run.on}{resumed}")
         if detach:
-            _close(out, run, RunState(), exit_code=0)
-        follower.follow()
+            _summarise_and_exit(out, run, RunState(), exit_code=0)
+        printer.follow()
     except KeyboardInterrupt:
-        follower.leave()
-        _close(out, run, follower.state, _INTERRUPTED)
+        printer.leave()
+        _summarise_and_exit(out, run, printer.state, _INTERRUPTED)
     except (OrchestratorError, OSError):
-        _say_still_billing(out, run)
+        _warn_still_billing(out, run)
         raise
-    _close(out, run, follower.state)
+    _summarise_and_exit(out, run, printer.state)
 
 
-class _Follower:
+class _RunPrinter:
     def __init__(self, out: Output, run: Run) -> None:
         self.state = RunState()
         self._out = out
@@ -98,7 +98,7 @@ class _Follower:
         """Ctrl-C detaches from SageMaker, and tears a run on this machine down."""
         backend = self._run.backend
         if not isinstance(backend, MachineBackend):
-            _say_still_billing(self._out, self._run)
+            _warn_still_billing(self._out, self._run)
             return
         try:
             self._run.stop()
@@ -109,13 +109,13 @@ class _Follower:
             self._run.wait()
 
 
-def _say_still_billing(out: Output, run: Run) -> None:
+def _warn_still_billing(out: Output, run: Run) -> None:
     if run.on == "sagemaker":
         out.note()
         out.warn(f"detached: {run.name} goes on, and is still billing; `orchestrator stop {run.name}` ends it")
 
 
-def _close(out: Output, run: Run, state: RunState, exit_code: int | None = None) -> NoReturn:
+def _summarise_and_exit(out: Output, run: Run, state: RunState, exit_code: int | None = None) -> NoReturn:
     status, can_resume = current_status(run.jobs, run.describe(), state), False
     with suppress(OrchestratorError):  # it is only a hint
         can_resume = status.state in FINAL_STATES and run.can_resume()

@@ -15,7 +15,7 @@ from orchestrator.doctor.privacy import hide
 from orchestrator.doctor.source import script
 from orchestrator.runs.status import status_of
 
-Record = dict[str, Any]  # as the script wrote it: `kind`, `node`, `time`, and that kind's own fields
+ScriptRecord = dict[str, Any]  # as the script wrote it: `kind`, `node`, `time`, and that kind's own fields
 NODES = ("algo-1", "algo-2")
 _QUOTE_LIMIT = 500
 
@@ -65,7 +65,7 @@ class Facts:
         """What the node's log holds, without the tags."""
         return [split_tag(line.text)[1] for line in self.log if line.node == node]
 
-    def records(self, kind: str) -> list[Record]:
+    def records(self, kind: str) -> list[ScriptRecord]:
         """From the log and the output together, oldest first."""
         outputs = (self.files.get(f"output/{node}/{script.RECORD_FILE}", b"") for node in NODES)
         texts = [text for output in outputs for text in output.decode(errors="replace").splitlines()]
@@ -73,7 +73,7 @@ class Facts:
         unique = {json.dumps(record): record for record in found if record["kind"] == kind}
         return sorted(unique.values(), key=lambda record: record["time"])
 
-    def by_node(self, kind: str) -> dict[str, Record]:
+    def by_node(self, kind: str) -> dict[str, ScriptRecord]:
         """The last record of that kind from each node that has one."""
         return dict(sorted({record["node"]: record for record in self.records(kind)}.items()))
 
@@ -82,13 +82,13 @@ class Facts:
         return shorten(hide(str(text), self.private), _QUOTE_LIMIT)
 
 
-def record_in(line: LogLine) -> Record | None:
+def record_in(line: LogLine) -> ScriptRecord | None:
     text = split_tag(line.text)[1]
     is_record = text.startswith(script.RECORD_PREFIX)
     return next(_parsed([text.removeprefix(script.RECORD_PREFIX)]), None) if is_record else None
 
 
-def _parsed(texts: Iterable[str]) -> Iterator[Record]:
+def _parsed(texts: Iterable[str]) -> Iterator[ScriptRecord]:
     for text in texts:
         with suppress(ValueError):  # a line that was cut
             if isinstance(record := json.loads(text), dict) and {"kind", "node", "time"} <= record.keys():

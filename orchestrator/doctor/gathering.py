@@ -74,7 +74,7 @@ def collect(run: Run, facts: Facts, aws: Aws) -> None:
     job = facts.description
     if not job or not _has_trained(job):
         return
-    with _noting(facts, "log"):
+    with _recording_error(facts, "log"):
         facts.log = list(run.logs(events=True))
         # The nodes of a job that did not complete may never have signed off.
         lost_at = job.ended + LATEST_SECONDS if job.ended and job.state == "completed" else 0
@@ -84,13 +84,13 @@ def collect(run: Run, facts: Facts, aws: Aws) -> None:
     if job.state not in FINAL_STATES:
         return
     with tempfile.TemporaryDirectory(prefix="orchestrator-doctor-") as folder:
-        with _noting(facts, "download"):
+        with _recording_error(facts, "download"):
             run.download(folder)
-        with _noting(facts, "checkpoint"):
+        with _recording_error(facts, "checkpoint"):
             run.download(folder, checkpoint=True)
         paths = (path for path in Path(folder).rglob("*") if path.is_file())
         facts.files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-    with _noting(facts, "store"):
+    with _recording_error(facts, "store"):
         _read_store(run, facts)
     with suppress(OrchestratorError):
         reported = training.describe_job(aws, run.jobs.latest).get("FinalMetricDataList", ())
@@ -115,7 +115,7 @@ def _has_trained(job: Description) -> bool:
 
 
 @contextmanager
-def _noting(facts: Facts, part: str) -> Iterator[None]:
+def _recording_error(facts: Facts, part: str) -> Iterator[None]:
     try:
         yield
     except OrchestratorError as error:

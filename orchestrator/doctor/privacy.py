@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-_EVERYONES = ("orchestrator", "sagemaker", "default")  # they tell of nobody, and advice needs them
+_PUBLIC_NAMES = ("orchestrator", "sagemaker", "default")  # they tell of nobody, and advice needs them
 _WORD = r"[^\s\"'`<>()\[\],;]*"
 _ENDED = rf"{_WORD}(?<![.:])"  # without the sentence's own full stop
 # In this order, as an ARN holds an account's id and a URL holds a path.
@@ -38,9 +38,9 @@ def hide_shapes(text: str) -> str:
 def hide(text: str, names: Mapping[str, str]) -> str:
     """For text that others wrote. `names` has a label for each name that no form gives away."""
     text = hide_shapes(text)
-    if not (telling := [name for name in names if name.lower() not in _EVERYONES]):
+    if not (private := [name for name in names if name.lower() not in _PUBLIC_NAMES]):
         return text
-    either = "|".join(map(re.escape, sorted(telling, key=len, reverse=True)))
+    either = "|".join(map(re.escape, sorted(private, key=len, reverse=True)))
     return re.sub(rf"(?<![A-Za-z0-9<])(?:{either})(?![A-Za-z0-9>])", lambda found: f"<{names[found[0]]}>", text)
 
 

@@ -20,7 +20,7 @@ from orchestrator.job.request.build import ROOT_PREFIX, build_request
 from orchestrator.job.request.submission import Target
 from orchestrator.job.spec.model import BuiltImage, Job, Vpc
 
-State = Literal["ok", "warning", "failed"]
+Readiness = Literal["ok", "warning", "failed"]
 
 _OLDEST_TORCH = (2, 2)
 _SAMPLE_JOB = {"name": "sample", "train": "true", "instance": "ml.g4dn.xlarge", "nodes": 2}
@@ -34,7 +34,7 @@ _CHECKPOINT_ACTIONS = {
 @dataclass(frozen=True)
 class Check:
     subject: str
-    state: State  # `failed` is what would stop the job on SageMaker
+    state: Readiness  # `failed` is what would stop the job on SageMaker
     detail: str
 
 
@@ -67,16 +67,16 @@ def _sign_in_checks(aws: Aws) -> Iterator[Check]:
 
 def _account_checks(aws: Aws, given: Job | None) -> Iterator[Check]:
     job = given or Job.model_validate(_SAMPLE_JOB)
-    stack, trouble = None, f"there is none in {aws.region}; run `orchestrator setup`"
+    stack, problem = None, f"there is none in {aws.region}; run `orchestrator setup`"
     try:
         stack = stack_outputs(aws)
     except AwsError as error:
-        trouble = str(error)
+        problem = str(error)
     role, bucket = role_and_bucket(aws, job, stack, create=False)
     if stack:
         yield Check("stack", "ok", f"found in {aws.region}")
     else:
-        yield Check("stack", "warning" if role and bucket and job.vpc is not True else "failed", trouble)
+        yield Check("stack", "warning" if role and bucket and job.vpc is not True else "failed", problem)
 
     unset = "there is none; run `orchestrator setup`, or name one in the job file"
     if role:
@@ -101,7 +101,7 @@ def _account_checks(aws: Aws, given: Job | None) -> Iterator[Check]:
     yield _guarded("security groups", lambda: _security_group_check(aws, given, stack))
 
 
-def _role_check(aws: Aws, role: str, bucket: str | None, job: Job) -> tuple[State, str]:
+def _role_check(aws: Aws, role: str, bucket: str | None, job: Job) -> tuple[Readiness, str]:
     trusted = access.trusts_sagemaker(aws, role)
     if trusted is None:
         return "failed", f"{role} does not exist; check its spelling, or run `orchestrator setup` and leave `role` out"
@@ -145,7 +145,7 @@ def _boto3_check(job: Job) -> Check:
     return Check("checkpoints", "ok", "the agent uploads them, with the boto3 of AWS's image")
 
 
-def _security_group_check(aws: Aws, job: Job | None, stack: StackOutputs | None) -> tuple[State, str]:
+def _security_group_check(aws: Aws, job: Job | None, stack: StackOutputs | None) -> tuple[Readiness, str]:
     if job and isinstance(job.vpc, Vpc):
         groups = job.vpc.security_groups
     else:
@@ -192,16 +192,16 @@ def _torch_check() -> Check:
     return Check("torch", "ok", version)
 
 
-def _reviewed(subject: str, all_well: str, findings: Iterable[review.ReviewNote]) -> Check:
-    def outcome() -> tuple[State, str]:
+def _reviewed(subject: str, detail: str, findings: Iterable[review.ReviewNote]) -> Check:
+    def outcome() -> tuple[Readiness, str]:
         found = list(findings)
-        state: State = "failed" if any(finding.blocks for finding in found) else "warning"
-        return (state, "\n".join(finding.text for finding in found)) if found else ("ok", all_well)
+        state: Readiness = "failed" if any(finding.blocks for finding in found) else "warning"
+        return (state, "\n".join(finding.text for finding in found)) if found else ("ok", detail)
 
     return _guarded(subject, outcome)
 
 
-def _guarded(subject: str, check: Callable[[], tuple[State, str]]) -> Check:
+def _guarded(subject: str, check: Callable[[], tuple[Readiness, str]]) -> Check:
     try:
         return Check(subject, *check())
     except AwsError as error:

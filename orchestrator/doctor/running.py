@@ -69,23 +69,23 @@ class DoctorJob:
         self._progress = progress
         self._job = load_job(JOB_FILE, _overrides(like, instance, region), on="sagemaker")
         with self._errors_hidden():
-            self._rehearsal = Launch.of(self._job, "sagemaker", dry_run=True, progress=self._tell)
+            self._dry_run = Launch.of(self._job, "sagemaker", dry_run=True, progress=self._report)
             self._aws = Aws(self._job.region)
-        self._private |= names_in(self._rehearsal.submission.request)
-        self.name = self._rehearsal.submission.name
-        self.facts = Facts(self._rehearsal.submission.request, self._aws.region, self._private)
+        self._private |= names_in(self._dry_run.submission.request)
+        self.name = self._dry_run.submission.name
+        self.facts = Facts(self._dry_run.submission.request, self._aws.region, self._private)
         if like and isinstance(like.image, BuiltImage):
-            self._tell("warning: the job's image is not built for this; AWS's is used, unless `image` is a URI")
+            self._report("warning: the job's image is not built for this; AWS's is used, unless `image` is a URI")
 
     def review(self) -> Cost | None:
         """None if the job is sure to fail, which the checkup then explains."""
         try:
-            review = self.facts.review = self._rehearsal.review()
+            review = self.facts.review = self._dry_run.review()
         except OrchestratorError as error:
             self.facts.errors["job"] = f"it was not started: {error}"
             return None
-        for warning in (*self._rehearsal.submission.warnings, *review.warnings):
-            self._tell(f"warning: {warning}")
+        for warning in (*self._dry_run.submission.warnings, *review.warnings):
+            self._report(f"warning: {warning}")
         limit = self.facts.request["StoppingCondition"]["MaxRuntimeInSeconds"]
         return Cost(review.dollars_per_hour, _USUAL_SECONDS[has_gpus(self.facts.instance)], limit + _ENDING_SECONDS)
 
@@ -94,14 +94,14 @@ class DoctorJob:
         try:
             launch = Launch.of(self._job, "sagemaker", name=self.name)
             self.facts.request = launch.submission.request
-            launch.stage(self._tell)
+            launch.stage(self._report)
             self._start_and_follow(launch)
         except OrchestratorError as error:
             self.facts.errors["job"] = str(error)
         except KeyboardInterrupt:
             self.facts.errors["job"] = "it was interrupted from this machine"
             raise
-        gathering.collect(Run(RunJobs(self.name, "sagemaker", self._rehearsal.backend)), self.facts, self._aws)
+        gathering.collect(Run(RunJobs(self.name, "sagemaker", self._dry_run.backend)), self.facts, self._aws)
 
     def checkup(self) -> Checkup:
         return judge(self.facts)
@@ -110,35 +110,35 @@ class DoctorJob:
         run = None
         try:
             run = Run(launch.start(detach=True))
-            follower = gathering.JobObserver(run, self.facts, self._tell)
+            observer = gathering.JobObserver(run, self.facts, self._report)
             self._progress(f"Started {self.name}; Ctrl-C stops it", 0, None)
-            follower.until_ended()
+            observer.until_ended()
         except BaseException as error:
             was_refused = not run and isinstance(error, AwsError | UsageError)
             has_ended = self.facts.description and self.facts.description.state in FINAL_STATES
-            if not (was_refused or has_ended) and (news := self._stop()):
+            if not (was_refused or has_ended) and (message := self._stop()):
                 with suppress(OSError):  # the terminal may be gone
-                    self._progress(news, 0, None)
+                    self._progress(message, 0, None)
             raise
 
     def _stop(self) -> str | None:
         """Returns what to tell the user."""
-        trouble = None
+        problem = None
         for number in range(_STOP_TRIES):
             try:
                 time.sleep(number and gathering.POLL_SECONDS)
                 training.stop_job(self._aws, self.name)
                 return f"Asked SageMaker to stop {self.name}, which takes up to {format_duration(_ENDING_SECONDS)}"
             except NoSuchRunError:  # a create call that was interrupted may still be on its way
-                trouble = None
+                problem = None
             except (OrchestratorError, KeyboardInterrupt) as error:  # a second Ctrl-C must not leave it billing
-                trouble = self.facts.quote(error) or "interrupted"
-        return trouble and (
+                problem = self.facts.quote(error) or "interrupted"
+        return problem and (
             f"warning: {self.name} may be billing until its time limit, as it could not be stopped; "
-            f"run `orchestrator stop {self.name}`. The cause: {trouble}"
+            f"run `orchestrator stop {self.name}`. The cause: {problem}"
         )
 
-    def _tell(self, label: str, done: int = 0, total: int | None = None) -> None:
+    def _report(self, label: str, done: int = 0, total: int | None = None) -> None:
         self._progress(hide(label, self._private), done, total)
 
     @contextmanager
@@ -147,7 +147,7 @@ class DoctorJob:
             yield
         except OrchestratorError as error:
             lent = {self._job.bucket: "bucket", (self._job.role or "").rpartition("/")[2]: "role"}
-            error.args = (hide(str(error), self._private | {name: its for name, its in lent.items() if name}),)
+            error.args = (hide(str(error), self._private | {name: label for name, label in lent.items() if name}),)
             raise
 
 

@@ -27,11 +27,11 @@ class Fault:
             return "needs two ranks"
         return None
 
-    def order(self, victim: RankEvent) -> dict[str, Any]:
+    def order(self, target: RankEvent) -> dict[str, Any]:
         """`victim` is the `rank` event of the rank, or of a rank on the node, that is to suffer."""
         details: dict[str, dict[str, Any]] = {
-            "signal": {"host": victim.node, "signum": self.signal, "pid": victim.pid},
-            "freeze": {"host": victim.node},
+            "signal": {"host": target.node, "signum": self.signal, "pid": target.pid},
+            "freeze": {"host": target.node},
             "stop": {"grace": STOP_GRACE_SECONDS},
         }
         return {"action": self.action, **details.get(self.action, {})}

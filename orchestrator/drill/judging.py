@@ -23,7 +23,7 @@ from orchestrator.drill.faults import FAULTS
 
 LEADER = "algo-1"
 
-Outcome = Literal["resumed", "started-over", "failed", "hung", "missed", "skipped"]
+TrialOutcome = Literal["resumed", "started-over", "failed", "hung", "missed", "skipped"]
 
 # A script can read a checkpoint and ignore it, so it also counts how much of the job it then does again.
 _ENOUGH_COLLECTIVES = 20
@@ -69,12 +69,12 @@ class TrainingPeriod:
 
 
 @dataclass
-class Record:
+class TrialRecord:
     """What was seen of one fault."""
 
     runs: list[str] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)  # of all those runs
-    struck: float = math.inf
+    injected_at: float = math.inf
     stored: list[str] = field(default_factory=list)  # the script's checkpoint files at that time
     completed: bool = False
     failure: Verdict | None = None  # of the last run
@@ -85,7 +85,7 @@ class Trial:
     """One fault, and what came of it."""
 
     fault: str
-    outcome: Outcome
+    outcome: TrialOutcome
     runs: list[str] = field(default_factory=list)  # the second, if any, was started by `resume`
     noticed_seconds: float | None = None
     verdict: Verdict | None = None
@@ -138,18 +138,20 @@ def single_checkpoint_warning(baseline: TrainingPeriod, sizes: Mapping[str, int]
     )
 
 
-def judge(fault: str, record: Record, baseline: TrainingPeriod, plan: Plan) -> Trial:
-    after = RunState.of(event for event in record.events if event.time >= record.struck)
-    before = last_training(RunState.of(event for event in record.events if event.time < record.struck))
+def judge(fault: str, record: TrialRecord, baseline: TrainingPeriod, plan: Plan) -> Trial:
+    after = RunState.of(event for event in record.events if event.time >= record.injected_at)
+    before = last_training(RunState.of(event for event in record.events if event.time < record.injected_at))
     recovered = last_training(after)
     checkpoint = next((event.name or event.matched for event in reversed(after.events(ResumedEvent))), None)
-    if record.struck == math.inf and record.failure:
+    if record.injected_at == math.inf and record.failure:
         advice = f"The job failed before the fault struck: [{record.failure.cause}] {record.failure.summary}"
         return Trial(fault, "failed", record.runs, advice=[advice])
     if not after.nodes or before is None or (record.completed and _came_too_late(baseline, recovered)):
         return Trial(fault, "missed", record.runs, advice=[_TOO_LATE])
 
-    noticed = next((event.time - record.struck for event in after.events(TypedEvent) if _shows_detection(event)), None)
+    noticed = next(
+        (event.time - record.injected_at for event in after.events(TypedEvent) if _shows_detection(event)), None
+    )
     verdicts = [event.verdict for event in after.events(VerdictEvent)]
     verdicts += [event.verdict for event in after.events(NoticeEvent)]
     trial = Trial(fault, "started-over", record.runs, noticed, next(filter(None, verdicts), None))
@@ -160,7 +162,7 @@ def judge(fault: str, record: Record, baseline: TrainingPeriod, plan: Plan) -> T
     if record.completed and recovered and recovered.end:
         trial = replace(trial, lost_seconds=max(0.0, recovered.end - before.start - baseline.seconds))
     elif not record.completed:
-        trial = replace(trial, lost_seconds=record.struck - before.start)
+        trial = replace(trial, lost_seconds=record.injected_at - before.start)
     unread = next((not event.read for event in reversed(after.events(LoadedEvent))), False)
     if record.completed and recovered and checkpoint and not unread and not _did_it_all_again(baseline, recovered):
         return replace(trial, outcome="resumed", checkpoint=checkpoint)

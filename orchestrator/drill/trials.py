@@ -19,9 +19,9 @@ from orchestrator.contract.state import RunState
 from orchestrator.contract.state.payloads import CheckpointEvent, RankEvent, VerdictEvent
 from orchestrator.drill.faults import Fault
 from orchestrator.drill.judging import (
-    Record,
     TrainingPeriod,
     Trial,
+    TrialRecord,
     is_due,
     judge,
     last_training,
@@ -54,7 +54,7 @@ class Drill:
         self._on = on
         self._progress = progress
 
-    def rehearse(self) -> tuple[Status, RunState]:
+    def run_baseline(self) -> tuple[Status, RunState]:
         """The run without a fault, which the others are measured against."""
         with self._running("baseline") as run:
             status, state = run.wait(), RunState.of(run.events())
@@ -65,38 +65,38 @@ class Drill:
             self.warnings += filter(None, [single_checkpoint_warning(baseline, sizes, folder.plan)])
         return status, state
 
-    def trial(self, fault: Fault, rehearsal_name: str, rehearsal: RunState) -> Trial:
-        baseline = last_training(rehearsal)
-        if reason := fault.reason_to_skip(self.job.nodes, len(rehearsal.ranks)):
+    def trial(self, fault: Fault, baseline_name: str, baseline_state: RunState) -> Trial:
+        baseline = last_training(baseline_state)
+        if reason := fault.reason_to_skip(self.job.nodes, len(baseline_state.ranks)):
             return Trial(fault.name, "skipped", advice=[f"{fault.name} {reason}, so it was not tried."])
         assert baseline, "a rehearsal that completed has trained"
         for share in _SHARES:
             if (trial := self._try(fault, baseline, share)).outcome != "missed":
                 break
-        return _with_model_compared(trial, rehearsal_name) if trial.outcome == "resumed" else trial
+        return _with_model_compared(trial, baseline_name) if trial.outcome == "resumed" else trial
 
     def _try(self, fault: Fault, baseline: TrainingPeriod, share: float) -> Trial:
-        record, state, hung = Record(), RunState(), False
+        record, state, hung = TrialRecord(), RunState(), False
         timeout = parse_timeout(self.job.hang_timeout)
-        patience = (timeout or 0) + _TIMEOUT_SECONDS if fault.hangs else math.inf
+        give_up_after = (timeout or 0) + _TIMEOUT_SECONDS if fault.hangs else math.inf
         with self._running(fault.name) as run:
             folder = RunFolder.named(run.jobs.latest)
             in_store = fault.loses_disks and folder.plan.checkpoint_sync != "off"
             for now in _ticks(run, record.events, state):
-                if record.struck == math.inf and (victim := _victim(state, baseline, share, now, in_store)):
+                if record.injected_at == math.inf and (target := _target_rank(state, baseline, share, now, in_store)):
                     stored = list(_scripts_files(folder))
                     # Where no event tells of uploads, the store's own files must.
                     if stored or baseline.uploaded or not (in_store and baseline.useful_saves):
                         saved = [event.name for event in state.events(CheckpointEvent)]
-                        record.stored, record.struck = stored or saved, time.time()
-                        folder.order(**fault.order(victim))
-                elif now > record.struck + patience and not state.events(VerdictEvent):
-                    hung, patience = True, math.inf
+                        record.stored, record.injected_at = stored or saved, time.time()
+                        folder.order(**fault.order(target))
+                elif now > record.injected_at + give_up_after and not state.events(VerdictEvent):
+                    hung, give_up_after = True, math.inf
                     folder.order("stop", grace=_GIVE_UP_GRACE_SECONDS)
             status = run.status(record.events)
         record.runs.append(run.name)
         if run.can_resume():
-            with _torn_down(run.resume(name=self._name(f"{fault.name}-resumed"))) as resumed:
+            with _stopped_on_exit(run.resume(name=self._name(f"{fault.name}-resumed"))) as resumed:
                 status = resumed.wait()
             record.runs.append(resumed.name)
             record.events += resumed.events()
@@ -111,7 +111,7 @@ class Drill:
 
     @contextmanager
     def _running(self, label: str) -> Iterator[Run]:
-        with _torn_down(submit(self.job, self._on, name=self._name(label), progress=self._progress)) as run:
+        with _stopped_on_exit(submit(self.job, self._on, name=self._name(label), progress=self._progress)) as run:
             yield run
 
     def _name(self, label: str) -> str:
@@ -119,7 +119,7 @@ class Drill:
 
 
 @contextmanager
-def _torn_down(run: Run) -> Iterator[Run]:
+def _stopped_on_exit(run: Run) -> Iterator[Run]:
     """Also after Ctrl-C, nothing is left running."""
     try:
         yield run
@@ -138,7 +138,9 @@ def _ticks(run: Run, events: list[Event], state: RunState) -> Iterator[float]:
             state.apply(event)
 
 
-def _victim(state: RunState, baseline: TrainingPeriod, share: float, now: float, in_store: bool) -> RankEvent | None:
+def _target_rank(
+    state: RunState, baseline: TrainingPeriod, share: float, now: float, in_store: bool
+) -> RankEvent | None:
     """The last rank, once the time to strike has come."""
     training = last_training(state)
     if not training or training.end or not is_due(baseline, training, share, now, in_store=in_store):

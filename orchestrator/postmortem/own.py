@@ -21,7 +21,7 @@ _SCRIPT_TAG = re.compile(r"\[(?:rank \d{1,9}|requirements|prepare|finalize)\] ")
 _FAILURE_TEXT = re.compile(r"(?:^|AlgorithmError: |\[orchestrator\] failed: )(\[[a-z0-9-]{3,40}\] .+)")
 
 
-class OwnWords:
+class AgentVerdicts:
     """The agent's verdicts in a log of any length: from its events, or else from its lines of text."""
 
     def __init__(self) -> None:

@@ -26,7 +26,7 @@ class Scan:
     """All that has been learnt from the logs so far. Call `read` for each log, and then pass it to `build_verdict`."""
 
     def __init__(self) -> None:
-        self.own = own.OwnWords()
+        self.own = own.AgentVerdicts()
         self.launchers = launchers.Launchers()
         self.collectives = collectives.Collectives()
         self.position = 0  # in records

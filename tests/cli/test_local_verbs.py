@@ -45,13 +45,13 @@ ADDS_A_STEP = """
 
 @pytest.fixture
 def client(tmp_path):
-    """Starts the command line, whose stderr `said()` gives."""
-    started, file = [], tmp_path / "said"
+    """Starts the command line, whose stderr `read_stderr()` gives."""
+    started, file = [], tmp_path / "stderr"
 
     def start(*arguments):
         with file.open("w") as stderr:
             process = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=stderr)
-        process.said = file.read_text
+        process.read_stderr = file.read_text
         started.append(process)
         return process
 
@@ -88,13 +88,13 @@ def test_two_runs_at_once_one_from_python_and_one_piped(tmp_path):
 def test_ctrl_c_lets_the_script_save_and_resume_goes_on_with_the_same_code(tmp_path, client):
     job = write_job(tmp_path, SAVES_ON_SIGTERM, train="train.py ${hyperparameters}", hyperparameters={"lr": "0.10"})
     process = client("submit", job, "--on", "local", "--name", "first", "--json")
-    wait_for(lambda: "] ready" in process.said())
+    wait_for(lambda: "] ready" in process.read_stderr())
     assert "still running" in orchestrator("resume", "first", exits=2).stderr
     process.send_signal(signal.SIGINT)
     assert json.load(process.stdout)["state"] == "stopped"
     assert process.wait() == 130 and not leftovers()
-    assert (process.said().count("] ready"), process.said().count("] saved")) == (1, 1)
-    assert "orchestrator resume first" in process.said()
+    assert (process.read_stderr().count("] ready"), process.read_stderr().count("] saved")) == (1, 1)
+    assert "orchestrator resume first" in process.read_stderr()
     orchestrator("logs", "first", "-f", exits=103)
 
     (tmp_path / "source" / "train.py").write_text("raise SystemExit('edited since')")
@@ -109,7 +109,7 @@ def test_a_second_ctrl_c_ends_a_script_that_will_not_stop(tmp_path, client):
     script = "import signal, time; signal.signal(15, lambda *_: print('no')); print('ready'); time.sleep(600)"
     process = client("submit", write_job(tmp_path, script), "--on", "local", "--name", "stubborn", "--json")
     for awaited in ("] ready", "] no\n"):
-        wait_for(lambda: awaited in process.said())  # noqa: B023
+        wait_for(lambda: awaited in process.read_stderr())  # noqa: B023
         process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130 and not leftovers()
     assert "left no checkpoint" in orchestrator("resume", "stubborn", exits=2).stderr

@@ -51,9 +51,9 @@ def test_on_a_terminal_the_price_is_confirmed_unless_told_otherwise(aws, submit,
 
 
 def test_ctrl_c_at_the_question_starts_nothing(aws, submit, tmp_path):
-    (keyboard, terminal), said = pty.openpty(), tmp_path / "said"
-    with said.open("w") as file, subprocess.Popen(submit, stdin=terminal, stdout=file, stderr=file) as client:
-        wait_for(lambda: "Start it?" in said.read_text())
+    (keyboard, terminal), output = pty.openpty(), tmp_path / "output"
+    with output.open("w") as file, subprocess.Popen(submit, stdin=terminal, stdout=file, stderr=file) as client:
+        wait_for(lambda: "Start it?" in output.read_text())
         client.send_signal(signal.SIGINT)
     os.close(keyboard)
     os.close(terminal)
@@ -75,16 +75,16 @@ def test_a_local_run_never_hides_a_job_of_its_name_from_stop(aws, submit, tmp_pa
 
 
 def test_ctrl_c_detaches_and_says_that_the_job_still_bills(aws, submit, tmp_path):
-    said = tmp_path / "said"
-    with said.open("w") as file, subprocess.Popen([*submit, "--json"], stdout=subprocess.PIPE, stderr=file) as client:
+    output = tmp_path / "output"
+    with output.open("w") as file, subprocess.Popen([*submit, "--json"], stdout=subprocess.PIPE, stderr=file) as client:
         wait_for(lambda: "paid" in aws.jobs)
         aws.jobs["paid"].enter("Pending", "Waiting for capacity")
-        wait_for(lambda: "Waiting for capacity" in said.read_text())
+        wait_for(lambda: "Waiting for capacity" in output.read_text())
         aws.jobs["paid"].state["SecondaryStatusTransitions"][-1]["StatusMessage"] = "Still none, retrying"
-        wait_for(lambda: "Still none" in said.read_text())
+        wait_for(lambda: "Still none" in output.read_text())
         client.send_signal(signal.SIGINT)
         assert json.load(client.stdout)["state"] == "pending"
-    assert client.returncode == 130 and "still billing" in said.read_text()
+    assert client.returncode == 130 and "still billing" in output.read_text()
     assert aws.jobs["paid"].status == "InProgress"
 
 

@@ -154,7 +154,7 @@ DIFFERENCES = [
     ("artifacts", "missing", lambda world: world.facts.files.pop(f"model/{script.ARTIFACT}")),
     ("output archive", "algo-2", setting(outputs=["algo-1"])),
     ("GPUs", "0 of 1 on algo-2", lambda world: world.change("began", "algo-2", gpus=0)),
-    ("GPUs", "nvidia-smi", lambda world: [its["usage"].update(gpu=None) for its in world.events.values()]),
+    ("GPUs", "nvidia-smi", lambda world: [node["usage"].update(gpu=None) for node in world.events.values()]),
     ("NCCL", "NCCL_P2P_DISABLE", lambda world: world.events["algo-1"].update(warning=FALLBACK)),
     ("EFA", "NCCL on algo-2 uses Socket", lambda world: world.reword("network Libfabric", "network Socket")),
     ("EFA", "Libfabric on algo-2 uses tcp", lambda world: world.reword("provider is efa", "provider is tcp")),

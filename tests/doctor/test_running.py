@@ -139,10 +139,10 @@ def test_a_failure_is_quoted_without_the_accounts_details(account, monkeypatch):
         f"CapacityError: no capacity for {account.role} of maria in 123456789012 at 10.0.3.7, "
         f"bucket {account.bucket}, from /home/maria/My Projects/x.py"
     )
-    said = []
+    labels = []
 
     def progress(label, done, total):
-        said.append(label)
+        labels.append(label)
         if label.startswith("Started"):
             the_job(account).enter("Failed", reason, FailureReason=reason)
 
@@ -150,7 +150,7 @@ def test_a_failure_is_quoted_without_the_accounts_details(account, monkeypatch):
 
     assert list(differences(checkup)) == ["job"]
     assert "[capacity] CapacityError: no capacity for <arn> of <user>" in differences(checkup)["job"]
-    shown = json.dumps([checkup.to_dict(), said])
+    shown = json.dumps([checkup.to_dict(), labels])
     assert [detail for detail in details if detail in shown] == []
 
 

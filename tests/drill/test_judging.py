@@ -7,12 +7,12 @@ from orchestrator.contract.plan import Plan
 from orchestrator.contract.state import RunState
 from orchestrator.contract.verdict import Verdict
 from orchestrator.drill.faults import FAULTS
-from orchestrator.drill.judging import Record, is_due, judge, last_training, single_checkpoint_warning
+from orchestrator.drill.judging import TrialRecord, is_due, judge, last_training, single_checkpoint_warning
 
 KILLED = Verdict("rank-killed", "rank 1 on algo-2 was killed", [1], ["algo-2"])
 BROKEN = Verdict("user-exception", "rank 0 on algo-1 raised KeyError: 'epoch'", [0], ["algo-1"])
 PLAN = Plan(["train.py"], resume_from="last*.pt", resume_args=["--resume", "${checkpoint}"])
-STRUCK = 5.5
+INJECTED_AT = 5.5
 
 
 def event(kind, time, **data):
@@ -36,7 +36,7 @@ def trial(recovery, *, fault="kill-rank", plan=PLAN, failure=None, **script):
     events = [*attempt(0, 5, ends=False, **script), event("verdict", 6, verdict=KILLED.to_dict()), *recovery]
     baseline = training_in(attempt(0, 10, **script))
     stored = ["model.pt"] if script.get("saves", True) else []
-    return judge(fault, Record(["run"], events, STRUCK, stored, not failure, failure), baseline, plan)
+    return judge(fault, TrialRecord(["run"], events, INJECTED_AT, stored, not failure, failure), baseline, plan)
 
 
 def test_a_job_that_resumes():
@@ -80,7 +80,7 @@ def test_a_script_that_cannot_load_its_own_checkpoint():
 
 def test_a_fault_that_came_too_late_proves_nothing():
     events = attempt(0, 5)
-    result = judge("stop", Record(["run"], events, STRUCK, completed=True), training_in(events), PLAN)
+    result = judge("stop", TrialRecord(["run"], events, INJECTED_AT, completed=True), training_in(events), PLAN)
     assert (result.outcome, result.passed) == ("missed", False)
 
 
@@ -138,11 +138,11 @@ def test_keeping_one_checkpoint_is_flagged_where_the_sync_could_lose_it(names, l
 
 
 def test_a_job_that_fails_before_the_fault_is_told_so():
-    record = Record(["run"], attempt(0, 1), failure=BROKEN)
+    record = TrialRecord(["run"], attempt(0, 1), failure=BROKEN)
     assert "before the fault" in judge("stop", record, training_in(attempt(0, 10)), PLAN).advice[0]
 
 
-def test_the_fault_strikes_half_way_by_checkpoints_or_else_by_time():
+def test_the_fault_is_injected_half_way_by_checkpoints_or_else_by_time():
     saving, plain = training_in(attempt(0, 10)), training_in(attempt(0, 10, saves=False))
     assert [is_due(saving, training_in(attempt(0, done, ends=False)), 0.5, 99) for done in (3, 4)] == [False, True]
     assert [is_due(plain, training_in(attempt(0, 0, ends=False)), 0.5, now) for now in (4, 5)] == [False, True]

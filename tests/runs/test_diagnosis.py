@@ -86,7 +86,7 @@ def test_a_failed_run_is_never_called_healthy():
     assert story.run.diagnose().cause == "unknown"
 
 
-def test_a_log_that_cannot_be_read_is_said_so():
+def test_a_log_that_cannot_be_read_is_reported():
     def refuse(*_, **__):
         raise OrchestratorError("logs:GetLogEvents is denied")
 

@@ -61,7 +61,7 @@ def test_checkpoints_that_do_not_reach_the_store(saves, stored, nodes):
 
 
 @pytest.mark.parametrize(("commit", "time", "warns"), [(5, 1010, False), (4, 1010, True), (5, 900, True)])
-def test_the_leaders_word_that_a_commit_was_uploaded_is_enough(commit, time, warns):
+def test_the_leaders_event_that_a_commit_was_uploaded_is_enough(commit, time, warns):
     saved = Event("checkpoint", "run", "algo-1", 0, 0, 1000, {"name": "last.pt", "commit": 5})
     uploaded = Event("uploaded", "run", "algo-1", 0, 0, time, {"name": "last.pt", "commit": commit})
     assert bool(unsynced_checkpoints(RunState.of([saved, uploaded]), {}, HOUR)) == warns

@@ -84,7 +84,7 @@ def test_a_fault_that_was_recovered_from_is_not_the_runs_verdict(state):
     assert [(attempt.outcome, attempt.verdict) for attempt in result.history] == [("failed", CRASH), (state, None)]
 
 
-def test_a_worker_speaks_for_a_leader_that_is_lost():
+def test_a_followers_verdict_counts_when_the_leader_is_lost():
     assert status("failed", story(*boots(), ("algo-2", *fails(0, LOST, restart=False)))).verdict == LOST
 
 
@@ -116,6 +116,6 @@ def test_another_tools_job_counts_its_interruptions():
     assert (result.attempts, result.phase) == (2, "Starting")
 
 
-def test_events_cut_short_or_of_a_later_release_do_no_harm():
+def test_truncated_events_and_those_of_a_later_release_do_no_harm():
     events = story(("verdict", 0, {"verdict": {"cause": "x"}}), ("warning", 0, {}), ("novel", 0, {}), ("phase", 0, {}))
     assert status("completed", events).attempts == 1

@@ -49,10 +49,10 @@ def command(
     with out.progress() as progress:
         drill = Drill(job, on, hang_timeout, progress)
         out.note(("==> ", "bold blue"), "Running the job without a fault")
-        status, rehearsal = drill.rehearse()
+        status, baseline_state = drill.run_baseline()
         for name in dict.fromkeys(faults or FAULTS) if status.state == "completed" else ():
             out.note(("==> ", "bold blue"), f"Running it with {name}")
-            trials.append(drill.trial(FAULTS[name], status.name, rehearsal))
+            trials.append(drill.trial(FAULTS[name], status.name, baseline_state))
             if trials[-1].outcome == "missed":  # the others would miss too
                 break
 

@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from orchestrator.doctor.checks import checkpoints, job, logs, nodes
-from orchestrator.doctor.checks.outcome import Outcome, Result
+from orchestrator.doctor.checks.outcome import CheckOutcome, CheckResult
 from orchestrator.doctor.facts import Facts
 from orchestrator.doctor.privacy import hide_shapes
 
-_CHECKS: dict[str, Callable[[Facts], Outcome]] = {
+_CHECKS: dict[str, Callable[[Facts], CheckOutcome]] = {
     "job": job.completes,
     "price": job.price,
     "quota": job.quota,
@@ -24,7 +24,7 @@ _CHECKS: dict[str, Callable[[Facts], Outcome]] = {
     "peer link": nodes.peer_link,
     "all-reduce": nodes.all_reduce,
     "hang watch": nodes.hang_watch,
-    "logs": logs.whole,
+    "logs": logs.complete,
     "log order": logs.order,
     "long lines": logs.long_lines,
     "log delay": logs.delay,
@@ -46,9 +46,9 @@ _CHECKS: dict[str, Callable[[Facts], Outcome]] = {
 
 
 @dataclass(frozen=True)
-class Row:
+class CheckupRow:
     subject: str
-    result: Result
+    result: CheckResult
     detail: str
 
 
@@ -59,7 +59,7 @@ class Checkup:
     name: str
     region: str
     instance: str
-    rows: list[Row]
+    rows: list[CheckupRow]
 
     @property
     def passed(self) -> bool:
@@ -71,5 +71,5 @@ class Checkup:
 
 def judge(facts: Facts) -> Checkup:
     outcomes = {subject: check(facts) for subject, check in _CHECKS.items()}
-    rows = [Row(subject, result, hide_shapes(detail)) for subject, (result, detail) in outcomes.items()]
+    rows = [CheckupRow(subject, result, hide_shapes(detail)) for subject, (result, detail) in outcomes.items()]
     return Checkup(facts.request["TrainingJobName"], facts.region, facts.instance, rows)

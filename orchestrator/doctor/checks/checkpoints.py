@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import wraps
 
-from orchestrator.doctor.checks.outcome import NOT_REACHED, Outcome, held_unless
-from orchestrator.doctor.facts import Facts, Record
+from orchestrator.doctor.checks.outcome import NOT_REACHED, CheckOutcome, held_unless
+from orchestrator.doctor.facts import Facts, ScriptRecord
 from orchestrator.doctor.source import script
 
-_NOTHING_UPLOADED: Outcome = ("not checked", "the sync had uploaded nothing by then")
+_NOTHING_UPLOADED: CheckOutcome = ("not checked", "the sync had uploaded nothing by then")
 
 
-def restart(facts: Facts) -> Outcome:
+def restart(facts: Facts) -> CheckOutcome:
     if not (killed := next(iter(facts.records("killed")), None)):
         return NOT_REACHED
     began = [record for record in facts.records("began") if record["attempt"] == killed["attempt"] + 1]
@@ -18,7 +18,7 @@ def restart(facts: Facts) -> Outcome:
         return ("differed", "no attempt followed the kill of a rank") if facts.verdict else NOT_REACHED
     saved = {str(one["rank"]): one["token"] for one in facts.records("saved") if one["attempt"] == killed["attempt"]}
     differences = (
-        f"{record['node']} {'did not get the whole checkpoint' if record['tokens'] else 'began from nothing'}"
+        f"{record['node']} {'did not get the complete checkpoint' if record['tokens'] else 'began from nothing'}"
         for record in began
         if not saved.items() <= record["tokens"].items()
     )
@@ -26,7 +26,7 @@ def restart(facts: Facts) -> Outcome:
     return held_unless(differences, f"{seconds:.0f} s after a rank was killed, each had read the shards of all")
 
 
-def in_s3(facts: Facts) -> Outcome:
+def in_s3(facts: Facts) -> CheckOutcome:
     saved = facts.records("saved")
     if not facts.completed or not saved:
         return NOT_REACHED
@@ -42,9 +42,9 @@ def in_s3(facts: Facts) -> Outcome:
     return held_unless(differences, f"the last one came back whole, from both nodes, under `sync: {sync}`")
 
 
-def _of_sagemakers_sync(check: Callable[[Facts, Record], Outcome]) -> Callable[[Facts], Outcome]:
+def _of_sagemakers_sync(check: Callable[[Facts, ScriptRecord], CheckOutcome]) -> Callable[[Facts], CheckOutcome]:
     @wraps(check)
-    def guarded(facts: Facts) -> Outcome:
+    def guarded(facts: Facts) -> CheckOutcome:
         if not facts.sagemaker_syncs:
             return "not checked", "`sync: agent` does not use SageMaker's sync"
         if not facts.collected or not (records := facts.records("synced")):
@@ -57,7 +57,7 @@ def _of_sagemakers_sync(check: Callable[[Facts, Record], Outcome]) -> Callable[[
 
 
 @_of_sagemakers_sync
-def sync_uploads(facts: Facts, synced: Record) -> Outcome:
+def sync_uploads(facts: Facts, synced: ScriptRecord) -> CheckOutcome:
     if script.KEPT not in facts.stored:
         return "differed", "a new file never reached S3"
     if not _uploaded_in_time(facts, synced):
@@ -69,7 +69,7 @@ def sync_uploads(facts: Facts, synced: Record) -> Outcome:
 
 
 @_of_sagemakers_sync
-def sync_markers(facts: Facts, synced: Record) -> Outcome:
+def sync_markers(facts: Facts, synced: ScriptRecord) -> CheckOutcome:
     if not _uploaded_in_time(facts, synced):
         return _NOTHING_UPLOADED
     if synced["marked_after"] is None:
@@ -83,7 +83,7 @@ def sync_markers(facts: Facts, synced: Record) -> Outcome:
 
 
 @_of_sagemakers_sync
-def sync_deletes(facts: Facts, synced: Record) -> Outcome:
+def sync_deletes(facts: Facts, synced: ScriptRecord) -> CheckOutcome:
     if not _uploaded_in_time(facts, synced):
         return _NOTHING_UPLOADED
     if script.DELETED in facts.stored:
@@ -92,14 +92,14 @@ def sync_deletes(facts: Facts, synced: Record) -> Outcome:
 
 
 @_of_sagemakers_sync
-def sync_ignores(facts: Facts, synced: Record) -> Outcome:
+def sync_ignores(facts: Facts, synced: ScriptRecord) -> CheckOutcome:
     if script.IGNORED in facts.stored:
         return "differed", "a file named `*.sagemaker-ignore` was uploaded"
     return ("held", "`*.sagemaker-ignore` is skipped") if script.KEPT in facts.stored else _NOTHING_UPLOADED
 
 
 @_of_sagemakers_sync
-def sync_links(facts: Facts, synced: Record) -> Outcome:
+def sync_links(facts: Facts, synced: ScriptRecord) -> CheckOutcome:
     if script.KEPT not in facts.stored:
         return _NOTHING_UPLOADED
     if script.LINK not in facts.stored:
@@ -107,10 +107,10 @@ def sync_links(facts: Facts, synced: Record) -> Outcome:
     is_copy = facts.stored[script.LINK] == facts.stored[script.KEPT]
     return (
         "observed",
-        f"a link is uploaded {'as a copy of its file' if is_copy else 'without the contents of its file'}",
+        f"a link is uploaded {'as a copy of value file' if is_copy else 'without the contents of value file'}",
     )
 
 
-def _uploaded_in_time(facts: Facts, synced: Record) -> bool:
+def _uploaded_in_time(facts: Facts, synced: ScriptRecord) -> bool:
     """Whether the file that was left alone was in S3 when the others were changed, so that they were there too."""
     return script.KEPT in facts.stored and facts.stored_at[script.KEPT] <= synced["changed"] + 1

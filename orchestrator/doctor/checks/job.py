@@ -3,12 +3,12 @@
 from itertools import pairwise
 
 from orchestrator.contract.durations import format_duration
-from orchestrator.doctor.checks.outcome import NOT_REACHED, Outcome, held_unless
+from orchestrator.doctor.checks.outcome import NOT_REACHED, CheckOutcome, held_unless
 from orchestrator.doctor.facts import NODES, Facts
 from orchestrator.doctor.source import script
 
 
-def completes(facts: Facts) -> Outcome:
+def completes(facts: Facts) -> CheckOutcome:
     job, error = facts.description, facts.errors.get("job")
     if not job:
         return "differed", facts.quote(error or "it did not start")
@@ -21,11 +21,11 @@ def completes(facts: Facts) -> Outcome:
         last = f" (last seen {job.phases[-1].name}: {facts.quote(job.phases[-1].message)})" if job.phases else ""
         reason = facts.quote(error) + last.replace(": )", ")")
     else:
-        reason = f"stopped by {'its time limit' if job.stop_reason == 'max_runtime' else 'someone else'}"
+        reason = f"stopped by {'value time limit' if job.stop_reason == 'max_runtime' else 'someone else'}"
     return "differed", "; ".join(filter(None, [reason, phases]))
 
 
-def price(facts: Facts) -> Outcome:
+def price(facts: Facts) -> CheckOutcome:
     if not facts.review:
         return "not checked", "the checks before the job refused it"
     if facts.review.dollars_per_hour is not None:
@@ -37,7 +37,7 @@ def price(facts: Facts) -> Outcome:
     return "differed", f"no training price for {facts.instance} was found in the Pricing API's answer"
 
 
-def quota(facts: Facts) -> Outcome:
+def quota(facts: Facts) -> CheckOutcome:
     if not facts.review:
         return "not checked", "the checks before the job refused it"
     if warning := next((text for text in facts.review.warnings if text.startswith("the quota")), None):
@@ -45,7 +45,7 @@ def quota(facts: Facts) -> Outcome:
     return "held", f"Service Quotas lists {facts.instance} under the expected name"
 
 
-def model(facts: Facts) -> Outcome:
+def model(facts: Facts) -> CheckOutcome:
     if not facts.completed:
         return NOT_REACHED
     if error := facts.errors.get("download"):
@@ -54,7 +54,7 @@ def model(facts: Facts) -> Outcome:
     return held_unless(differences, "has the files of both nodes, intact")
 
 
-def artifacts(facts: Facts) -> Outcome:
+def artifacts(facts: Facts) -> CheckOutcome:
     if (verdict := facts.verdict) and verdict.cause == "artifact-missing":
         return "differed", facts.quote(verdict.summary)
     if not facts.completed or not any(name.startswith("model/") for name in facts.files):
@@ -63,7 +63,7 @@ def artifacts(facts: Facts) -> Outcome:
     return held_unless(filter(None, [fault]), "what `finalize` made is in the model")
 
 
-def output(facts: Facts) -> Outcome:
+def output(facts: Facts) -> CheckOutcome:
     if not facts.completed:
         return NOT_REACHED
     if "download" in facts.errors:

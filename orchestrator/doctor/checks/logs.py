@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from statistics import median
 
 from orchestrator.contract.events import Event
-from orchestrator.doctor.checks.outcome import NOT_REACHED, Outcome, held_unless
+from orchestrator.doctor.checks.outcome import NOT_REACHED, CheckOutcome, held_unless
 from orchestrator.doctor.facts import NODES, Facts
 from orchestrator.doctor.source import script
 
 LATEST_SECONDS = 60  # `logs -f` takes the log of a job that ended longer ago for complete
 
-_NO_LOG: Outcome = ("not checked", "the log does not have the lines")
+_NO_LOG: CheckOutcome = ("not checked", "the log does not have the lines")
 
 
-def whole(facts: Facts) -> Outcome:
+def complete(facts: Facts) -> CheckOutcome:
     if error := facts.errors.get("log"):
         return "differed", f"they could not be read: {facts.quote(error)}"
     if not facts.completed:
@@ -40,21 +40,21 @@ def _gaps(facts: Facts, node: str) -> Iterator[str]:
         yield f"the last lines of {node} are missing"
 
 
-def order(facts: Facts) -> Outcome:
+def order(facts: Facts) -> CheckOutcome:
     numbers = {node: list(dict.fromkeys(_numbers(facts, node))) for node in NODES}
     if not any(numbers.values()):
         return _NO_LOG
-    differences = (f"the lines of {node} are out of order" for node, its in numbers.items() if its != sorted(its))
+    differences = (f"the lines of {node} are out of order" for node, seen in numbers.items() if seen != sorted(seen))
     return held_unless(differences, "a burst of lines kept its order")
 
 
-def long_lines(facts: Facts) -> Outcome:
+def long_lines(facts: Facts) -> CheckOutcome:
     # The record after them shows that they were printed, and that the log has got that far.
     logs = [lines for lines in map(facts.printed, NODES) if any('"kind": "printed"' in line for line in lines)]
     if not logs:
         return _NO_LOG
     differences = (
-        f"a line of {name} {_fate(sent, lines)}"
+        f"a line of {name} {_what_became_of(sent, lines)}"
         for name, sent in script.ODD_LINES.items()
         for lines in logs
         if sent not in lines
@@ -62,7 +62,7 @@ def long_lines(facts: Facts) -> Outcome:
     return held_unless(differences, f"came unchanged: {', '.join(script.ODD_LINES)}")
 
 
-def _fate(sent: str, lines: list[str]) -> str:
+def _what_became_of(sent: str, lines: list[str]) -> str:
     start = next((line for line in lines if line.startswith(sent[:5])), None)
     if start is None:
         return "was lost"
@@ -70,7 +70,7 @@ def _fate(sent: str, lines: list[str]) -> str:
     return f"broke off after {len(start.encode()):,} bytes" if sent.startswith(start) else "was changed"
 
 
-def delay(facts: Facts) -> Outcome:
+def delay(facts: Facts) -> CheckOutcome:
     if facts.followed is None or not facts.log:
         return "not checked", "the log was not followed to its end"
     # An event has the node's own time, which CloudWatch's stamp need not be.
@@ -84,7 +84,7 @@ def delay(facts: Facts) -> Outcome:
     return "held" if max(delays) <= LATEST_SECONDS else "differed", detail
 
 
-def metrics(facts: Facts) -> Outcome:
+def metrics(facts: Facts) -> CheckOutcome:
     if not facts.completed:
         return NOT_REACHED
     if facts.metrics.get("anchored") == script.METRIC:

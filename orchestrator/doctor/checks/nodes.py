@@ -4,20 +4,20 @@ import re
 from collections.abc import Iterator
 
 from orchestrator.contract.state.payloads import EndedEvent, StartedEvent, SteppingEvent, UsageEvent, parse_event
-from orchestrator.doctor.checks.outcome import NOT_REACHED, Outcome, held_unless
-from orchestrator.doctor.facts import NODES, Facts, Record
+from orchestrator.doctor.checks.outcome import NOT_REACHED, CheckOutcome, held_unless
+from orchestrator.doctor.facts import NODES, Facts, ScriptRecord
 from orchestrator.doctor.privacy import aws_image_name
 from orchestrator.job.instances import gpu_count, has_efa, has_gpus
 
 _LINK_CAUSES = ("host-unresolved", "rendezvous-timeout", "wrong-interface", "node-lost")
 _NCCL_CAUSES = ("collective-timeout", "p2p-failure", "efa-failure", "duplicate-gpu")
-_NO_GPUS: Outcome = ("not checked", "the instance has no GPU; choose one with --instance")
+_NO_GPUS: CheckOutcome = ("not checked", "the instance has no GPU; choose one with --instance")
 _NETWORK = re.compile(r"NCCL INFO Using network ([\w ]+)")
 _PROVIDER = re.compile(r"NET/OFI Selected provider is (\w+)", re.IGNORECASE)
 _NCCL_VERSION = re.compile(r"NCCL version ([0-9]+\.[0-9]+\.[0-9]+)")
 
 
-def image(facts: Facts) -> Outcome:
+def image(facts: Facts) -> CheckOutcome:
     machines, began = facts.records("machine"), facts.records("began")
     if not machines:
         return NOT_REACHED
@@ -28,7 +28,7 @@ def image(facts: Facts) -> Outcome:
     return "differed" if name and not has_boto3 else "held", detail
 
 
-def contract_files(facts: Facts) -> Outcome:
+def contract_files(facts: Facts) -> CheckOutcome:
     if (verdict := facts.verdict) and verdict.cause == "bad-config":
         return "differed", facts.quote(verdict.summary)
     if not (records := facts.records("contract")):
@@ -37,7 +37,7 @@ def contract_files(facts: Facts) -> Outcome:
     return held_unless(differences, "hosts, instance type, hyperparameters, channels and checkpoint path are as sent")
 
 
-def _contract_differences(facts: Facts, found: Record) -> Iterator[str]:
+def _contract_differences(facts: Facts, found: ScriptRecord) -> Iterator[str]:
     request = facts.request
     if sorted(found["hosts"]) != list(NODES):
         yield f"resourceconfig.json has the hosts {facts.quote(found['hosts'])}"
@@ -53,7 +53,7 @@ def _contract_differences(facts: Facts, found: Record) -> Iterator[str]:
         yield f"checkpointconfig.json gives {facts.quote(found['checkpoint_path'] or 'no path')}"
 
 
-def variables(facts: Facts) -> Outcome:
+def variables(facts: Facts) -> CheckOutcome:
     if not (records := facts.records("contract")):
         return NOT_REACHED
     expected = {"TRAINING_JOB_NAME": facts.request["TrainingJobName"], "AWS_REGION": facts.region}
@@ -67,7 +67,7 @@ def variables(facts: Facts) -> Outcome:
     return held_unless(differences, "TRAINING_JOB_NAME, AWS_REGION and the job's `env` are set")
 
 
-def host(facts: Facts) -> Outcome:
+def host(facts: Facts) -> CheckOutcome:
     if not (machine := next(iter(facts.records("machine")), None)):
         return NOT_REACHED
     return "observed", (
@@ -77,14 +77,14 @@ def host(facts: Facts) -> Outcome:
     )
 
 
-def disks(facts: Facts) -> Outcome:
+def disks(facts: Facts) -> CheckOutcome:
     if not (machine := next(iter(facts.records("machine")), None)):
         return NOT_REACHED
     sizes = (f"{folder} {free / 1e9:,.1f}" for folder, free in machine["free_bytes"].items())
     return "observed", f"GB free: {', '.join(sizes)}"
 
 
-def peer_link(facts: Facts) -> Outcome:
+def peer_link(facts: Facts) -> CheckOutcome:
     if (verdict := facts.verdict) and verdict.cause in _LINK_CAUSES:
         return "differed", facts.quote(verdict.summary)
     if not facts.records("contract"):  # no node runs `prepare` until all have joined, and reached their neighbours
@@ -94,7 +94,7 @@ def peer_link(facts: Facts) -> Outcome:
     return "held", f"the agents reached each other by name{apart}"
 
 
-def all_reduce(facts: Facts) -> Outcome:
+def all_reduce(facts: Facts) -> CheckOutcome:
     if not (records := facts.records("reduced")):
         verdict = facts.verdict
         return ("differed", "the first one never ended") if verdict and facts.records("began") else NOT_REACHED
@@ -105,7 +105,7 @@ def all_reduce(facts: Facts) -> Outcome:
     return held_unless(differences, f"the right sum over {world} ranks, on {records[0]['backend']}")
 
 
-def hang_watch(facts: Facts) -> Outcome:
+def hang_watch(facts: Facts) -> CheckOutcome:
     logged = sorted({event.node for event in facts.state.events(EndedEvent)})
     if not facts.completed or not logged:
         return "not checked", "it takes the log of a completed job"
@@ -114,7 +114,7 @@ def hang_watch(facts: Facts) -> Outcome:
     return held_unless(differences, "the agents follow the collectives of this torch")
 
 
-def gpus(facts: Facts) -> Outcome:
+def gpus(facts: Facts) -> CheckOutcome:
     if not has_gpus(facts.instance):
         return _NO_GPUS
     if (verdict := facts.verdict) and verdict.cause in ("gpu-fault", "driver-mismatch"):
@@ -132,7 +132,7 @@ def gpus(facts: Facts) -> Outcome:
     return held_unless(differences, f"{expected} on each node{', and their use can be read' if readings else ''}")
 
 
-def nccl(facts: Facts) -> Outcome:
+def nccl(facts: Facts) -> CheckOutcome:
     if not has_gpus(facts.instance):
         return _NO_GPUS
     for warning in facts.state.warnings:
@@ -142,13 +142,13 @@ def nccl(facts: Facts) -> Outcome:
         return "differed", facts.quote(verdict.summary)
     if not any(record["backend"] == "nccl" for record in facts.records("reduced")):
         return "not checked", "no rank got as far as an all-reduce on it"
-    versions = [f"version {version}" for version in _said(facts, _NCCL_VERSION, *NODES)]
-    networks = [f"network {network}" for network in _said(facts, _NETWORK, *NODES)]
+    versions = [f"version {version}" for version in _logged(facts, _NCCL_VERSION, *NODES)]
+    networks = [f"network {network}" for network in _logged(facts, _NETWORK, *NODES)]
     forked = ["ranks may fork"] if facts.records("saved") else []
     return "held", ", ".join(["works between the nodes", *versions, *networks, *forked])
 
 
-def efa(facts: Facts) -> Outcome:
+def efa(facts: Facts) -> CheckOutcome:
     if not has_gpus(facts.instance):
         return _NO_GPUS
     if not (devices := {node: record["efa_devices"] for node, record in facts.by_node("machine").items()}):
@@ -162,7 +162,7 @@ def efa(facts: Facts) -> Outcome:
     unproven = []
     for node in NODES:
         # The plugin names its provider even if NCCL then passes it over, and Libfabric can run over TCP.
-        networks, providers = _said(facts, _NETWORK, node), _said(facts, _PROVIDER, node)
+        networks, providers = _logged(facts, _NETWORK, node), _logged(facts, _PROVIDER, node)
         differences += [f"NCCL on {node} uses {name}" for name in networks if not re.search("Libfabric|OFI", name)]
         differences += [f"Libfabric on {node} uses {name}" for name in providers if name != "efa"]
         unproven += [] if networks and providers else [node]
@@ -171,6 +171,6 @@ def efa(facts: Facts) -> Outcome:
     return held_unless(differences, f"NCCL says that it uses EFA on both nodes, with {min(devices.values())} device(s)")
 
 
-def _said(facts: Facts, pattern: re.Pattern[str], *nodes: str) -> list[str]:
+def _logged(facts: Facts, pattern: re.Pattern[str], *nodes: str) -> list[str]:
     lines = (line for node in nodes for line in facts.printed(node))
     return sorted({found[1].strip() for line in lines if (found := pattern.search(line))})

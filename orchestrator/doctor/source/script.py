@@ -73,7 +73,7 @@ def prepare() -> None:
         efa_devices=len(glob.glob("/dev/infiniband/uverbs*")),
     )
     for line in (*(f"{NUMBERED_PREFIX}{number}" for number in range(NUMBERED_LINES)), *ODD_LINES.values()):
-        _say(line)
+        _print(line)
     _record("printed")
 
 
@@ -105,7 +105,7 @@ def train(checkpoint: str | None = None) -> None:
     for _ in range(_STEPS):
         sum_of_ranks()
         if rank == 0:
-            _say(f"metric={METRIC}")
+            _print(f"metric={METRIC}")
         time.sleep(_STEP_SECONDS)
     # Once only, whether or not the next attempt is given its checkpoint.
     if rank == world - 1 and not (was_killed := _folder("SM_OUTPUT_DATA_DIR") / "killed").exists():
@@ -196,10 +196,10 @@ def _record(kind: str, **values: Any) -> None:
     line = json.dumps({"kind": kind, "node": os.environ["SM_CURRENT_HOST"], "time": time.time(), **values})
     with open(_folder("SM_OUTPUT_DATA_DIR") / RECORD_FILE, "a") as file:
         file.write(f"{line}\n")
-    _say(RECORD_PREFIX + line)
+    _print(RECORD_PREFIX + line)
 
 
-def _say(line: str) -> None:
+def _print(line: str) -> None:
     """In one write, as NCCL's threads print too, and in UTF-8 whatever the image's locale."""
     sys.stdout.buffer.write(f"{line}\n".encode())
     sys.stdout.buffer.flush()

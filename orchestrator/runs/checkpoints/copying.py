@@ -20,11 +20,11 @@ from orchestrator.contract.plan import Plan
 from orchestrator.contract.progress import Progress
 from orchestrator.contract.resume import candidate_of
 from orchestrator.runs.checkpoints.stored import (
-    Contents,
-    Whole,
+    CompleteCommit,
+    StoreContents,
     commits_saves,
     holds,
-    none_is_whole,
+    none_is_complete,
     take_newest,
 )
 from orchestrator.runs.jobs import RunJobs
@@ -35,7 +35,7 @@ class CheckpointSource:
     """The run that a new one goes on from."""
 
     name: str
-    contents: Contents
+    contents: StoreContents
     running: bool
     trains_again: bool  # else a run that failed in `finalize` goes on there
 
@@ -45,7 +45,7 @@ class CheckpointSource:
         running = jobs.describe().state not in FINAL_STATES
         if not (store := jobs.checkpoint_store()):
             raise UsageError(f"{jobs.run_name} left no checkpoint, as it did not sync them; submit its job with a sync")
-        origin = cls(jobs.run_name, Contents.of(store), running, trains_again)
+        origin = cls(jobs.run_name, StoreContents.of(store), running, trains_again)
         contents = origin.contents
         if running and not contents.commits and (not contents.plain_files or commits_saves(jobs)):
             raise UsageError(
@@ -73,14 +73,14 @@ class CheckpointSource:
         return []
 
     def copy_to(self, target: CheckpointStore, plan: Plan, progress: Progress) -> None:
-        contents = Contents.of(self.contents.store)
+        contents = StoreContents.of(self.contents.store)
         # A folder that has stopped changing is copied as it is, since a node may take a save that came after the last
         # commit, and the script may want its older checkpoints.
         if contents.commits and (self.running or contents.is_uploaded):
             if not take_newest(
                 contents.store, partial(self._copy_commit, target, plan, progress), running=self.running
             ):
-                raise none_is_whole(self.name, contents.store, running=self.running)
+                raise none_is_complete(self.name, contents.store, running=self.running)
             return
         keys = self._results(contents) if contents.is_uploaded else self._mirrored(contents)
         try:
@@ -91,49 +91,51 @@ class CheckpointSource:
             _write(target, STATE_KEY, self._state(contents))
 
     def _copy_commit(
-        self, target: CheckpointStore, plan: Plan, progress: Progress, contents: Contents, whole: Whole
+        self, target: CheckpointStore, plan: Plan, progress: Progress, contents: StoreContents, commit: CompleteCommit
     ) -> bool:
         if contents.is_uploaded and plan.checkpoint_sync == "agent":
-            self._copy_uploads(target, progress, contents, whole)
+            self._copy_uploads(target, progress, contents, commit)
             return True
-        _fill(target, contents, {**whole.keys, **self._results(contents)}, progress)
+        _fill(target, contents, {**commit.keys, **self._results(contents)}, progress)
         files = {
             name: replace(file, key="", checksum=0)
-            for name, file in whole.manifest.files.items()
-            if name in whole.keys or file.link
+            for name, file in commit.manifest.files.items()
+            if name in commit.keys or file.link
         }
         if self.running:  # the job may have written over a file between the check and the copy
             sizes = target.sizes()
-            saved = {name: files[name] for name in whole.keys if files[name].save}
+            saved = {name: files[name] for name in commit.keys if files[name].save}
             if not all(holds(target, name, sizes.get(name), file) for name, file in saved.items()):
                 return False
-        commits = [replace(whole.manifest, files=files).to_dict()]
+        commits = [replace(commit.manifest, files=files).to_dict()]
         _write(target, STATE_KEY, {**self._state(contents), "version": STATE_VERSION, "commits": commits})
         return True
 
-    def _copy_uploads(self, target: CheckpointStore, progress: Progress, contents: Contents, newest: Whole) -> None:
+    def _copy_uploads(
+        self, target: CheckpointStore, progress: Progress, contents: StoreContents, newest: CompleteCommit
+    ) -> None:
         """With the checkpoint before it, in case it does not load. A running job is about to prune that one."""
         older = [] if self.running else [one for one in contents.commits if _precedes(one, newest.manifest)]
-        before = next(replace(contents, commits=older).whole_commits(), None)
-        wholes = [before, newest] if before else [newest]
-        keys = {key: key for whole in wholes for key in whole.keys.values()}
+        before = next(replace(contents, commits=older).complete_commits(), None)
+        commits = [before, newest] if before else [newest]
+        keys = {key: key for commit in commits for key in commit.keys.values()}
         _fill(target, contents, keys | self._results(contents), progress)
         if contents.state:
             _write(target, STATE_KEY, self._state(contents))
-        for whole in wholes:  # last, as a checkpoint exists once its manifest does
-            files = {name: file for name, file in whole.manifest.files.items() if name in whole.keys or file.link}
-            _write(target, whole.manifest.key, replace(whole.manifest, files=files).to_dict())
+        for commit in commits:  # last, as a checkpoint exists once its manifest does
+            files = {name: file for name, file in commit.manifest.files.items() if name in commit.keys or file.link}
+            _write(target, commit.manifest.key, replace(commit.manifest, files=files).to_dict())
 
-    def _mirrored(self, contents: Contents) -> dict[str, str]:
+    def _mirrored(self, contents: StoreContents) -> dict[str, str]:
         left_out = (f"{RESULTS_FOLDER}/", f"{UPLOAD_FOLDER}/")
         keys = {key: key for key in contents.sizes if key != STATE_KEY and not key.startswith(left_out)}
         return keys | self._results(contents)
 
-    def _results(self, contents: Contents) -> dict[str, str]:
+    def _results(self, contents: StoreContents) -> dict[str, str]:
         """The model and output that were put by for `finalize`."""
         return {key: key for key in contents.sizes if key.startswith(f"{RESULTS_FOLDER}/") and not self.trains_again}
 
-    def _state(self, contents: Contents) -> dict[str, Any]:
+    def _state(self, contents: StoreContents) -> dict[str, Any]:
         return {**contents.state, "trained": None} if self.trains_again else contents.state
 
 
@@ -141,7 +143,7 @@ def _precedes(older: Manifest, newer: Manifest) -> bool:
     return older.number < newer.number and older.save != newer.save
 
 
-def _fill(target: CheckpointStore, contents: Contents, keys: Mapping[str, str], progress: Progress) -> None:
+def _fill(target: CheckpointStore, contents: StoreContents, keys: Mapping[str, str], progress: Progress) -> None:
     """`keys` has the source of each. What an earlier try left is removed, or the script might take it for a save."""
     target.remove(target.sizes().keys() - keys.keys())
     total = sum(contents.sizes[key] for key in keys.values())

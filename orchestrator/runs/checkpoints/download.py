@@ -17,7 +17,13 @@ from orchestrator.contract.checkpoints import WHOLE_FOLDER, Manifest, SavedFile,
 from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.contract.names import name_some
 from orchestrator.contract.progress import Progress
-from orchestrator.runs.checkpoints.stored import Contents, Whole, commits_saves, none_is_whole, take_newest
+from orchestrator.runs.checkpoints.stored import (
+    CompleteCommit,
+    StoreContents,
+    commits_saves,
+    none_is_complete,
+    take_newest,
+)
 from orchestrator.runs.jobs import RunJobs
 
 CHECKPOINT_FOLDER = "checkpoint"
@@ -25,27 +31,27 @@ _LISTING = ".checkpoint-files.json"  # beside that folder, so that the next down
 
 
 @dataclass(frozen=True)
-class Downloaded:
+class DownloadedCheckpoint:
     name: str  # the checkpoint's file or folder, or `.`
     saved: float | None  # None where that was not recorded
     notes: list[str]
 
 
-def download_checkpoint(jobs: RunJobs, folder: Path, progress: Progress) -> Downloaded:
+def download_checkpoint(jobs: RunJobs, folder: Path, progress: Progress) -> DownloadedCheckpoint:
     """Fills `checkpoint/`. After an error, the folder is as it was."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file; name a folder")
     running = jobs.describe().state not in FINAL_STATES
     if not (store := jobs.checkpoint_store()):
         raise OrchestratorError(f"{jobs.run_name} does not sync its checkpoints, so there is none to download")
-    contents = Contents.of(store)
+    contents = StoreContents.of(store)
     if not contents.commits and (not contents.plain_files or commits_saves(jobs)):
         raise _none_committed(jobs.run_name, contents, running)
     try:
         _check_replaceable(folder)
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".checkpoint-partial-", dir=folder) as hidden:
-            download = _Download(Path(hidden).resolve() / CHECKPOINT_FOLDER, progress)
+            download = _CheckpointDownload(Path(hidden).resolve() / CHECKPOINT_FOLDER, progress)
             if contents.commits:
                 result = download.newest_commit(jobs.run_name, contents, running)
             else:
@@ -61,21 +67,21 @@ def download_checkpoint(jobs: RunJobs, folder: Path, progress: Progress) -> Down
     return result
 
 
-class _Download:
+class _CheckpointDownload:
     def __init__(self, root: Path, progress: Progress) -> None:
         self.root = root
         self._progress = partial(progress, "Downloading the checkpoint")
         self._skipped: list[str] = []
 
-    def newest_commit(self, run: str, contents: Contents, running: bool) -> Downloaded:
-        if not (whole := take_newest(contents.store, self._take, running=running)):
-            raise none_is_whole(run, contents.store, running=running)
-        newest, taken, notes = contents.commits[0], whole.manifest, self._notes()
+    def newest_commit(self, run: str, contents: StoreContents, running: bool) -> DownloadedCheckpoint:
+        if not (commit := take_newest(contents.store, self._take, running=running)):
+            raise none_is_complete(run, contents.store, running=running)
+        newest, taken, notes = contents.commits[0], commit.manifest, self._notes()
         if taken.number < newest.number:
             notes.append(f"{_describe(newest)} is not whole in the store, so this is {_describe(taken)}")
-        return Downloaded(taken.name or WHOLE_FOLDER, taken.time or None, notes)
+        return DownloadedCheckpoint(taken.name or WHOLE_FOLDER, taken.time or None, notes)
 
-    def plain_files(self, run: str, contents: Contents) -> Downloaded:
+    def plain_files(self, run: str, contents: StoreContents) -> DownloadedCheckpoint:
         names = contents.plain_files
         with suppress(FileNotFoundError):
             self._fetch(contents, dict(zip(names, names, strict=True)), {})
@@ -85,17 +91,17 @@ class _Download:
                     f"{run} recorded no commits, so this is its whole checkpoint folder, not verified: "
                     "a file that was being written may be cut short"
                 )
-                return Downloaded(WHOLE_FOLDER, None, [*self._notes(), note])
+                return DownloadedCheckpoint(WHOLE_FOLDER, None, [*self._notes(), note])
         raise OrchestratorError(f"{run} saved during the download, and records no commits to check it by; try again")
 
-    def _take(self, contents: Contents, whole: Whole) -> bool:
-        files = whole.manifest.files
-        self._fetch(contents, whole.keys, {name: file.link for name, file in files.items() if file.link})
-        if clashes := [name for name in self._skipped if name in whole.keys and files[name].save]:
+    def _take(self, contents: StoreContents, commit: CompleteCommit) -> bool:
+        files = commit.manifest.files
+        self._fetch(contents, commit.keys, {name: file.link for name, file in files.items() if file.link})
+        if clashes := [name for name in self._skipped if name in commit.keys and files[name].save]:
             raise OSError(f"this file system cannot hold {name_some(clashes)}")
-        return all(_is_intact(self.root / name, files[name]) for name in whole.keys if name not in self._skipped)
+        return all(_is_intact(self.root / name, files[name]) for name in commit.keys if name not in self._skipped)
 
-    def _fetch(self, contents: Contents, keys: Mapping[str, str], links: Mapping[str, str]) -> None:
+    def _fetch(self, contents: StoreContents, keys: Mapping[str, str], links: Mapping[str, str]) -> None:
         remove_tree(self.root)
         self.root.mkdir()
         unpacked, before, total = Unpacked(self.root), 0, sum(contents.sizes[key] for key in keys.values())
@@ -139,7 +145,7 @@ def _check_replaceable(folder: Path) -> None:
         )
 
 
-def _none_committed(run: str, contents: Contents, running: bool) -> OrchestratorError:
+def _none_committed(run: str, contents: StoreContents, running: bool) -> OrchestratorError:
     if running:
         return OrchestratorError(f"{run} has no committed checkpoint in its store yet; try again after its next save")
     if contents.plain_files:

@@ -26,7 +26,7 @@ _THREADS = 8
 
 
 @dataclass(frozen=True)
-class Whole:
+class CompleteCommit:
     """A committed checkpoint of which the store has every file that a resume needs."""
 
     manifest: Manifest
@@ -34,7 +34,7 @@ class Whole:
 
 
 @dataclass(frozen=True)
-class Contents:
+class StoreContents:
     """One look at a store, which a running job goes on changing."""
 
     store: CheckpointStore
@@ -43,7 +43,7 @@ class Contents:
     commits: list[Manifest]  # newest first
 
     @classmethod
-    def of(cls, store: CheckpointStore) -> "Contents":
+    def of(cls, store: CheckpointStore) -> "StoreContents":
         sizes = store.sizes()
         state = _read(store, STATE_KEY) if STATE_KEY in sizes else {}
         if isinstance(version := state.get("version"), int) and version > STATE_VERSION:
@@ -65,7 +65,7 @@ class Contents:
         """Those that lie under the names that the script gave them."""
         return [key for key in self.sizes if not key.startswith(f"{STATE_FOLDER}/")]
 
-    def whole_commits(self) -> Iterator[Whole]:
+    def complete_commits(self) -> Iterator[CompleteCommit]:
         """Newest first. It reads slices of each file, so take no more than are needed."""
         for manifest in self.commits:
             files = {name: file for name, file in manifest.files.items() if not file.link}
@@ -73,7 +73,7 @@ class Contents:
                 found = zip(files, pool.map(self._find, files, files.values()), strict=True)
                 keys = {name: key for name, key in found if key}
             if all(name in keys for name, file in files.items() if file.save):
-                yield Whole(manifest, keys)
+                yield CompleteCommit(manifest, keys)
 
     def _find(self, name: str, file: SavedFile) -> str | None:
         for key in [file.key] if self.is_uploaded else [name, file.backup_key]:
@@ -90,19 +90,21 @@ def holds(store: CheckpointStore, key: str, size: int | None, file: SavedFile) -
         return False
 
 
-def take_newest(store: CheckpointStore, take: Callable[[Contents, Whole], bool], *, running: bool) -> Whole | None:
+def take_newest(
+    store: CheckpointStore, take: Callable[[StoreContents, CompleteCommit], bool], *, running: bool
+) -> CompleteCommit | None:
     """Offers whole checkpoints, newest first, until one is taken. None if none was.
 
     `take` returns False, or raises FileNotFoundError, for one that turns out to be damaged, replaced or pruned.
     """
-    refused: list[Whole] = []
+    refused: list[CompleteCommit] = []
     for _ in range(_TRIES):
-        contents = Contents.of(store)
-        if whole := next((one for one in contents.whole_commits() if one not in refused), None):
+        contents = StoreContents.of(store)
+        if commit := next((one for one in contents.complete_commits() if one not in refused), None):
             with suppress(FileNotFoundError):
-                if take(contents, whole):
-                    return whole
-            refused.append(whole)
+                if take(contents, commit):
+                    return commit
+            refused.append(commit)
         elif running:
             time.sleep(_PAUSE_SECONDS)
         else:
@@ -110,7 +112,7 @@ def take_newest(store: CheckpointStore, take: Callable[[Contents, Whole], bool],
     return None
 
 
-def none_is_whole(name: str, store: CheckpointStore, *, running: bool) -> OrchestratorError:
+def none_is_complete(name: str, store: CheckpointStore, *, running: bool) -> OrchestratorError:
     then = "try again after its next save" if running else f"see what is left of them in {store.location}"
     return OrchestratorError(f"no committed checkpoint of {name} is whole in its store; {then}")
 

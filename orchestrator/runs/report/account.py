@@ -4,11 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from orchestrator.backends.base import FINAL_STATES, Description
-from orchestrator.runs.report.timeline import ACTIVITIES, Span
+from orchestrator.runs.report.timeline import ACTIVITIES, TimelineSpan
 
 
 @dataclass(frozen=True)
-class Entry:
+class AccountEntry:
     activity: str
     worth: str
     seconds: float  # the mean over nodes, so that the entries add up to the run's length
@@ -17,7 +17,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Account:
-    entries: list[Entry]
+    entries: list[AccountEntry]
     dollars: float | None  # for the instances alone, at list price
     spot_savings: float | None  # as a share of the on-demand cost
     spot_dollars_saved: float | None
@@ -38,7 +38,9 @@ class Account:
         return None if self.dollars is None else sum(dollars)
 
 
-def account_of(description: Description, timeline: dict[str, list[Span]], dollars_per_hour: float | None) -> Account:
+def account_of(
+    description: Description, timeline: dict[str, list[TimelineSpan]], dollars_per_hour: float | None
+) -> Account:
     seconds, billed = defaultdict[str, float](float), defaultdict[str, float](float)
     for spans in timeline.values():
         for span in spans:
@@ -53,7 +55,9 @@ def account_of(description: Description, timeline: dict[str, list[Span]], dollar
     per_second = None if dollars_per_hour is None else dollars_per_hour / 3600
     dollars = None if per_second is None else per_second * (all_billed if billable is None else billable)
     entries = [
-        Entry(name, worth, seconds[name], None if dollars is None else dollars * billed[name] / (all_billed or 1))
+        AccountEntry(
+            name, worth, seconds[name], None if dollars is None else dollars * billed[name] / (all_billed or 1)
+        )
         for name, (worth, _) in ACTIVITIES.items()
         if seconds[name]
     ]

@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.runs.report.account import Account
 from orchestrator.runs.report.recording import NodeRecord
 from orchestrator.runs.report.series import Series
-from orchestrator.runs.report.timeline import Span
+from orchestrator.runs.report.timeline import TimelineSpan
 from orchestrator.runs.status import Status
 
 
@@ -18,7 +18,7 @@ class Report:
     status: Status
     start: float
     end: float  # now, while the run goes on
-    timeline: dict[str, list[Span]]
+    timeline: dict[str, list[TimelineSpan]]
     account: Account
     metrics: dict[str, Series]
     nodes: dict[str, NodeRecord]

@@ -34,7 +34,7 @@ _INTERRUPTIONS = ("Interrupted", "Restarting")
 _UNBILLED = ("Pending", "Starting", "LaunchingMLInstances", "PreparingTrainingStack", *_INTERRUPTIONS)
 
 
-class Span(NamedTuple):
+class TimelineSpan(NamedTuple):
     start: float
     end: float
     activity: str
@@ -46,7 +46,7 @@ Period = tuple[float, float]
 
 def timelines(
     description: Description, state: RunState, attempts: Sequence[Attempt], end: float
-) -> dict[str, list[Span]]:
+) -> dict[str, list[TimelineSpan]]:
     """Return, for each node, spans that cover the run from its creation to `end` without gap or overlap."""
     nodes = {event.node: state.nodes[event.node] for event in state.events(TypedEvent)}
     names = nodes.keys() | {f"algo-{number + 1}" for number in range(description.nodes or not nodes)}
@@ -58,29 +58,33 @@ def timelines(
     for name in sorted(names, key=natural_key):
         marks = list(_platform_marks(description, has_agent=bool(nodes)))
         if name in nodes:
-            marks += [Span(start, 0, activity) for start, activity in nodes[name].activities]
+            marks += [TimelineSpan(start, 0, activity) for start, activity in nodes[name].activities]
         spans = _overlay(_spans(marks, description.created, end), hangs, "hung")
         timeline[name] = _overlay(spans, discarded, "discarded")
     return timeline
 
 
-def _platform_marks(description: Description, has_agent: bool) -> Iterable[Span]:
+def _platform_marks(description: Description, has_agent: bool) -> Iterable[TimelineSpan]:
     """Marks are spans whose end is not known yet."""
     again, retries = False, retries_of(description)
     for phase in description.phases:
         again |= phase.name in _INTERRUPTIONS or phase in retries
         if phase.name in _UNBILLED:
-            yield Span(phase.start, 0, "restarting" if again else "waiting", billed=False)
+            yield TimelineSpan(phase.start, 0, "restarting" if again else "waiting", billed=False)
         # Training begins while the image is pulled, and only our agent says when that ends.
         elif phase.name.startswith("Downloading") or (phase.name == "Training" and has_agent):
-            yield Span(phase.start, 0, "restarting" if again else "download")
+            yield TimelineSpan(phase.start, 0, "restarting" if again else "download")
         elif phase.name in ("Training", "Uploading"):
-            yield Span(phase.start, 0, "training" if phase.name == "Training" else "upload")
+            yield TimelineSpan(phase.start, 0, "training" if phase.name == "Training" else "upload")
 
 
-def _spans(marks: list[Span], start: float, end: float) -> list[Span]:
-    ordered = [Span(start, 0, "waiting", billed=False), *sorted(marks, key=lambda mark: mark.start), Span(end, 0, "")]
-    spans: list[Span] = []
+def _spans(marks: list[TimelineSpan], start: float, end: float) -> list[TimelineSpan]:
+    ordered = [
+        TimelineSpan(start, 0, "waiting", billed=False),
+        *sorted(marks, key=lambda mark: mark.start),
+        TimelineSpan(end, 0, ""),
+    ]
+    spans: list[TimelineSpan] = []
     for mark, following in pairwise(ordered):
         span = mark._replace(start=max(start, mark.start), end=min(end, following.start))
         if span.end > span.start and spans and spans[-1][2:] == span[2:]:
@@ -136,14 +140,14 @@ def _loaded_save(state: RunState, attempt: Attempt) -> float:
     return max((event.time for event in named or saves), default=-math.inf)
 
 
-def _overlay(spans: list[Span], periods: Iterable[Period], activity: str) -> list[Span]:
+def _overlay(spans: list[TimelineSpan], periods: Iterable[Period], activity: str) -> list[TimelineSpan]:
     """Training that falls in one of the periods becomes this activity."""
     for start, end in periods:
         pieces = []
         for span in spans:
             first, last = max(start, span.start), min(end, span.end)
             if span.activity == "training" and first < last:
-                pieces += [span._replace(end=first), Span(first, last, activity), span._replace(start=last)]
+                pieces += [span._replace(end=first), TimelineSpan(first, last, activity), span._replace(start=last)]
             else:
                 pieces.append(span)
         spans = [piece for piece in pieces if piece.end > piece.start]

@@ -107,7 +107,7 @@ def test_a_job_that_saves_during_the_copy_leaves_no_mix(runs, in_place, monkeypa
     assert objects == newer
 
 
-def test_uploads_of_which_none_is_whole_start_no_run(runs):
+def test_uploads_of_which_none_is_complete_start_no_run(runs):
     old = runs.make("agent")
     old.delete(old.commit("step-1", step(1)).files["step-1/model"].key)
     launch = runs.launch("agent", old.name)

@@ -49,7 +49,7 @@ def test_a_file_that_was_written_over_comes_from_its_backup_and_a_log_may_differ
 
 @either_sync
 @pytest.mark.parametrize("damage", [None, b"weig", b"weights 3"])
-def test_a_commit_that_is_not_whole_gives_way_to_the_one_before(runs, sync, damage, tmp_path):
+def test_an_incomplete_commit_gives_way_to_the_one_before(runs, sync, damage, tmp_path):
     made = runs.make(sync)
     made.commit("step-1", step(1))
     key = made.commit("step-2", step(2)).files["step-2/model"].key or "step-2/model"

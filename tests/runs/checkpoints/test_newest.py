@@ -15,13 +15,13 @@ STORE = "s3://acme/saved/"
 @pytest.fixture
 def story():
     """step-1 is in S3, and step-2 only on the nodes."""
-    told = Story()
-    told.description = replace(told.description, checkpoint_location=STORE)
-    told.phases(started=0, training=10)
-    told.leader(100, "checkpoint", name="step-1", bytes=2_000_000, commit=1)
-    told.leader(200, "checkpoint", name="step-2", bytes=2_000_000, commit=2)
-    told.leader(210, "uploaded", name="step-1", commit=1)
-    return told
+    story = Story()
+    story.description = replace(story.description, checkpoint_location=STORE)
+    story.phases(started=0, training=10)
+    story.leader(100, "checkpoint", name="step-1", bytes=2_000_000, commit=1)
+    story.leader(200, "checkpoint", name="step-2", bytes=2_000_000, commit=2)
+    story.leader(210, "uploaded", name="step-1", commit=1)
+    return story
 
 
 def newest(story):

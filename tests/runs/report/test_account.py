@@ -78,7 +78,7 @@ def test_a_checkpoint_that_the_restart_did_not_use_saved_nothing():
     assert (seconds(story)["discarded"], seconds(story)["training"]) == (300, 490)
 
 
-def test_after_a_restart_the_attempts_and_the_last_wait_are_still_told_right():
+def test_after_a_restart_the_attempts_and_the_last_wait_are_still_right():
     story = training()
     story.leader(400, "checkpoint", name="x.pt")
     story.leader(500, "verdict", verdict=VERDICT, restart=True)
@@ -170,11 +170,11 @@ def test_another_launcher_s_job_has_phases_metrics_and_a_diagnosis():
 
 
 def test_with_any_events_lost_each_timeline_covers_the_run_exactly():
-    noise, whole = random.Random(2), eventful(2)
-    whole.lines = [line for line in whole.lines if '"usage"' not in line.text]
+    noise, complete = random.Random(2), eventful(2)
+    complete.lines = [line for line in complete.lines if '"usage"' not in line.text]
     for _ in range(40):
         story = Story()
-        story.description, story.lines = whole.description, noise.sample(whole.lines, noise.randrange(80))
+        story.description, story.lines = complete.description, noise.sample(complete.lines, noise.randrange(80))
         report = story.run.report()
         assert report.html().endswith("</html>\n")
         for spans in report.timeline.values():
