@@ -1,4 +1,8 @@
-"""Multi-node PyTorch on Amazon SageMaker, from one job file. Each name is imported when it is first used."""
+"""Multi-node PyTorch on Amazon SageMaker, from one job file.
+
+Start at runs/api.py for the Python API, or at cli/main.py for the command. Each name here is imported when it is first
+used, so that the command starts quickly.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

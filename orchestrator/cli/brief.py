@@ -37,7 +37,7 @@ def show_brief(out: Output, report: Report) -> None:
 
 
 def watch_brief(out: Output, jobs: RunJobs) -> Report:
-    """Returns the report of the ended run."""
+    """Keep the brief report live until the run ends, and return the last one."""
     reports = live_reports(jobs, seconds_apart=5 if jobs.on == "sagemaker" else 1)
     last = _redraw(out, reports) if out.console.is_terminal else _append(out, reports)
     show_brief(out, last)
@@ -45,6 +45,7 @@ def watch_brief(out: Output, jobs: RunJobs) -> Report:
 
 
 def sparkline(series: Series, width: int, low: float, high: float, sparks: str = _SPARKS) -> str:
+    """Draw a curve in at most `width` characters."""
     points = series.points
     width = min(width, len(points))
     groups = (points[index * len(points) // width : (index + 1) * len(points) // width] for index in range(width))
@@ -53,7 +54,7 @@ def sparkline(series: Series, width: int, low: float, high: float, sparks: str =
 
 
 def _show_nodes(out: Output, report: Report, sparks: str) -> None:
-    """Of many nodes, the culprits and those furthest behind."""
+    """Show a row for each node. Of many nodes, show the culprits and those furthest behind."""
     culprits, nodes = report.culprits, report.nodes
     chosen = sorted(nodes, key=lambda node: (node not in culprits, nodes[node].collectives or 0))[:_MOST_NODES]
     curves = {key: [r.usage[key] for r in nodes.values() if key in r.usage] for key in units.USAGE_UNITS}
@@ -91,6 +92,7 @@ def _account(report: Report) -> list[Part]:
 
 
 def _redraw(out: Output, reports: Iterator[Report]) -> Report:
+    """Draw each report over the one before, and return the last."""
     from rich.live import Live
     from rich.text import Text
 
@@ -104,6 +106,7 @@ def _redraw(out: Output, reports: Iterator[Report]) -> Report:
 
 
 def _append(out: Output, reports: Iterator[Report]) -> Report:
+    """Print a report when something has changed or time has passed, and return the last."""
     shown, due = None, 0.0
     for report in reports:
         status = report.status

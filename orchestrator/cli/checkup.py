@@ -25,6 +25,7 @@ _INTERRUPTED = 130
 
 
 def job_to_borrow_from(job_file: Path | None, overrides: list[str]) -> Job:
+    """Load the job whose role, bucket and network the doctor's job uses."""
     for override in overrides:
         key = override.partition("=")[0].strip()
         if not any(f"{key}.".startswith(f"{borrowed}.") for borrowed in BORROWED_KEYS):
@@ -33,6 +34,8 @@ def job_to_borrow_from(job_file: Path | None, overrides: list[str]) -> Job:
 
 
 def run_checkup(out: Output, like: Job, instance: str | None, region: str | None, *, yes: bool) -> NoReturn:
+    """Show the price, ask, run the doctor's job, show its table, and exit."""
+
     def show_progress(label: str, done: int, total: int | None) -> None:
         if total is None:  # the uploads are too small for a bar
             out.note((label, "yellow" if label.startswith("warning: ") else "dim"))
@@ -82,7 +85,7 @@ def _show_checkup(out: Output, checkup: Checkup) -> None:
 
 @contextmanager
 def _signals_as_ctrl_c() -> Iterator[None]:
-    """So that `kill` and a closed terminal stop the job too. One that is ignored, as under nohup, stays so."""
+    """Make `kill` and a closed terminal stop the job as Ctrl-C does. An ignored signal, as under nohup, stays so."""
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
     for number in numbers:

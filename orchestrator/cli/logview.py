@@ -1,4 +1,4 @@
-"""Log lines behind their node's name, in that node's colour."""
+"""Shows log lines behind their node's name, in that node's colour."""
 
 import re
 

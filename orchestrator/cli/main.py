@@ -32,7 +32,7 @@ def main() -> None:
 
 
 def build_app(wanted: list[str]) -> typer.Typer:
-    """Imports only the wanted verb, or all of them when it is not one."""
+    """Build the command with only the wanted verb imported, or with all of them when it is not a verb."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,

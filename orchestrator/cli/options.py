@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Where(str, Enum):
+    """The choices of `--on`."""
+
     sagemaker = "sagemaker"
     local = "local"
     compose = "compose"
@@ -38,6 +40,7 @@ JobRegionOption = Annotated[
 
 
 def optional_job(job_file: Path | None, overrides: list[str] | None, on: str | None = None) -> "Job | None":
+    """Load the job file of a verb that also works without one."""
     from orchestrator.job.loading import load_job
 
     if overrides and not job_file:

@@ -1,4 +1,4 @@
-"""Where a verb's words go. Text is never read as markup, and is plain unless it goes to a terminal."""
+"""A verb's output. Text is never read as markup, and is plain unless it goes to a terminal."""
 
 import json
 import sys
@@ -21,21 +21,22 @@ Part = str | tuple[str, str]
 
 
 class Output:
-    """A verb's result goes to stdout, and remarks to stderr. With `as_json`, only `json` writes to stdout."""
+    """Writes a verb's result to stdout, and remarks to stderr. With `as_json`, only `json` writes to stdout."""
 
     def __init__(self, as_json: bool = False) -> None:
         self.as_json = as_json
 
     @cached_property
     def console(self) -> "Console":
-        """Where `say` writes, for Rich renderables."""
+        """The console that `say` writes to, for Rich renderables."""
         return self._remarks if self.as_json else _console(sys.stdout)
 
     def say(self, *parts: Part, wrap: bool = False) -> None:
-        """`wrap` breaks prose between words on a terminal. Log lines and commands stay whole, to be copied."""
+        """Write a line of the result. `wrap` is for prose; log lines and commands stay unbroken, to be copied."""
         _write(self.console, parts, wrap)
 
     def note(self, *parts: Part) -> None:
+        """Write a remark to stderr."""
         _write(self._remarks, parts)
 
     def warn(self, text: str) -> None:
@@ -45,7 +46,7 @@ class Output:
         print(json.dumps(value, indent=2), flush=True)
 
     def table(self, rows: Sequence[Sequence[Part]], header: Sequence[str] = (), indent: str = "") -> None:
-        """Aligned columns that are never cut or wrapped, so that a name can be copied."""
+        """Write aligned columns that are never truncated or wrapped, so that a name can be copied."""
         lines = [[(title, "bold") for title in header], *rows] if header else rows
         cells = [[(cell, "") if isinstance(cell, str) else cell for cell in line] for line in lines]
         widths = [max(len(text) for text, _ in column) + 2 for column in zip(*cells, strict=True)]
@@ -64,7 +65,7 @@ class Output:
             self.say(("Fix: ", "bold green"), verdict.advice, wrap=True)
 
     def confirm(self, question: str) -> bool:
-        """True without asking when nobody is at a terminal to answer."""
+        """Ask a yes-or-no question. Return True without asking when nobody is at a terminal to answer."""
         if not (sys.stdin and sys.stdin.isatty()):
             return True
         # Typer's own prompt would turn Ctrl-C into exit code 1.
@@ -73,7 +74,7 @@ class Output:
 
     @contextmanager
     def progress(self) -> Iterator["Progress"]:
-        """One bar per label on a terminal, else one line when it is complete. Any thread may report."""
+        """Show a bar for each label on a terminal, or else a line when it is complete. Any thread may report."""
         from rich import progress as bars
         from rich.filesize import decimal
 

@@ -22,6 +22,7 @@ _INTERRUPTED = 130
 
 
 def review(out: Output, launch: Launch) -> Review:
+    """Run the checks that come before any money is spent, and show their warnings."""
     for warning in launch.submission.warnings:
         out.warn(warning)
     if launch.on == "sagemaker":  # the quotas are thousands, and can only be listed
@@ -33,9 +34,10 @@ def review(out: Output, launch: Launch) -> Review:
 
 
 def start_and_follow(out: Output, launch: Launch, *, detach: bool, yes: bool) -> NoReturn:
+    """Start the run, follow it unless detached, and exit with its code."""
     outcome = review(out, launch)
     if launch.on == "sagemaker":
-        from orchestrator.cli.plan import show_plan  # with it comes botocore
+        from orchestrator.cli.plan import show_plan  # it imports botocore, which is slow
 
         show_plan(out, launch.submission.request, outcome.dollars_per_hour)
         if not (yes or out.confirm("Start it?")):
@@ -65,6 +67,8 @@ def start_and_follow(out: Output, launch: Launch, *, detach: bool, yes: bool) ->
 
 
 class _RunPrinter:
+    """Prints a run's phases, lines and warnings as they come, and keeps its state."""
+
     def __init__(self, out: Output, run: Run) -> None:
         self.state = RunState()
         self._out = out
@@ -73,7 +77,7 @@ class _RunPrinter:
         self._seen_phases: set[Phase] = set()
 
     def follow(self) -> None:
-        """Called again after Ctrl-C, it goes on where it was."""
+        """Print until the run ends. Called again after Ctrl-C, it goes on where it was."""
         description = self._run.describe()
         lines = 0
         for item in self._run.follow():
@@ -95,7 +99,7 @@ class _RunPrinter:
                 self._out.verdict(item, "yellow")
 
     def leave(self) -> None:
-        """Ctrl-C detaches from SageMaker, and tears a run on this machine down."""
+        """Handle Ctrl-C: detach from a run on SageMaker, or stop a run on this machine."""
         backend = self._run.backend
         if not isinstance(backend, MachineBackend):
             _warn_still_billing(self._out, self._run)

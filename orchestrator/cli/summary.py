@@ -50,7 +50,7 @@ def show_next_commands(out: Output, status: Status, can_resume: bool = False) ->
     if can_resume:
         commands.append(("resume {}", "continue from its checkpoints"))
     if can_resume and status.state == "failed":
-        commands.append((f"submit JOB.yaml --on {status.on} --from {{}}", "the same, with mended code"))
+        commands.append((f"submit JOB.yaml --on {status.on} --from {{}}", "the same, with fixed code"))
     out.say()
     rows: list[list[Part]] = [
         [f"orchestrator {command.format(status.name)}", (f"# {purpose}", "dim")] for command, purpose in commands

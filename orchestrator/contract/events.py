@@ -11,6 +11,8 @@ EVENT_LIMIT = 4000
 
 @dataclass(frozen=True)
 class Event:
+    """One event that a node logged. `contract.state` gives `data` its types and its meaning."""
+
     kind: str
     run: str
     node: str
@@ -20,7 +22,7 @@ class Event:
     data: dict[str, Any] = field(default_factory=dict)
 
     def to_line(self) -> str:
-        """One ASCII line under the limit. The longest text or list in `data` is halved until it fits."""
+        """Return one ASCII line under the limit. The longest text or list in `data` is halved until it fits."""
         data = json.loads(json.dumps(self.data))
         record = {"version": EVENT_VERSION, **vars(self), "time": round(self.time, 3), "data": data}
         while True:
@@ -32,7 +34,7 @@ class Event:
 
     @classmethod
     def from_line(cls, line: str) -> "Event | None":
-        """None for any other line."""
+        """Parse a line of a log, or return None if it is not an event."""
         if not line.startswith(EVENT_PREFIX) or len(line) > 2 * EVENT_LIMIT:
             return None
         try:

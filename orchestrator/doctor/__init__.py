@@ -1,4 +1,7 @@
-"""`doctor`: `readiness.py` only reads the account, and `running.py` runs the job of `doctor --job` in it."""
+"""`doctor`. Start at readiness.py, which only reads the account, or at running.py, which runs `doctor --job`.
+
+That job is in source/ and only records. gathering.py turns it into facts.py, which the pure checks/ judge.
+"""
 
 from orchestrator.doctor.readiness import Check, Readiness, examine
 

@@ -1,4 +1,4 @@
-"""All that the client has learnt of the doctor's job. Any part may be missing."""
+"""The facts that the doctor's checks judge."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -22,6 +22,8 @@ _QUOTE_LIMIT = 500
 
 @dataclass
 class Facts:
+    """All that the client has learnt of the doctor's job. Any part may be missing."""
+
     request: dict[str, Any]
     region: str
     private: dict[str, str] = field(default_factory=dict)  # a label for each name that must not be shown
@@ -29,7 +31,7 @@ class Facts:
     description: Description | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # as SageMaker read them from the log
     log: list[LogLine] = field(default_factory=list)  # as followed, until it is read anew after the end
-    followed: list[tuple[LogLine, float]] | None = None  # with when each came, by AWS's clock; None if cut short
+    followed: list[tuple[LogLine, float]] | None = None  # with when each came, by AWS's clock; None after an error
     files: dict[str, bytes] = field(default_factory=dict)  # as downloaded: model/, output/ and checkpoint/
     stored: dict[str, bytes] = field(default_factory=dict)  # the script's loose files in the checkpoint prefix
     stored_at: dict[str, float] = field(default_factory=dict)
@@ -42,7 +44,7 @@ class Facts:
 
     @property
     def completed(self) -> bool:
-        """Only then does what is missing count as lost."""
+        """Whether the job completed and its results were collected. Only then does what is missing count as lost."""
         return bool(self.collected and self.description and self.description.state == "completed")
 
     @property
@@ -62,11 +64,11 @@ class Facts:
         return [event for line in self.log if (event := Event.from_line(line.text))]
 
     def printed(self, node: str) -> list[str]:
-        """What the node's log holds, without the tags."""
+        """Return the lines of a node's log, without their tags."""
         return [split_tag(line.text)[1] for line in self.log if line.node == node]
 
     def records(self, kind: str) -> list[ScriptRecord]:
-        """From the log and the output together, oldest first."""
+        """Return the script's records of one kind, from the log and the output together, oldest first."""
         outputs = (self.files.get(f"output/{node}/{script.RECORD_FILE}", b"") for node in NODES)
         texts = [text for output in outputs for text in output.decode(errors="replace").splitlines()]
         found = [*_parsed(texts), *(record for line in self.log if (record := record_in(line)))]
@@ -74,11 +76,11 @@ class Facts:
         return sorted(unique.values(), key=lambda record: record["time"])
 
     def by_node(self, kind: str) -> dict[str, ScriptRecord]:
-        """The last record of that kind from each node that has one."""
+        """Return the last record of that kind from each node that has one."""
         return dict(sorted({record["node"]: record for record in self.records(kind)}.items()))
 
     def quote(self, text: object) -> str:
-        """Text that AWS, the nodes or an error gave, fit to be shown."""
+        """Return text from AWS, the nodes or an error, shortened and without private details."""
         return shorten(hide(str(text), self.private), _QUOTE_LIMIT)
 
 
@@ -90,6 +92,6 @@ def record_in(line: LogLine) -> ScriptRecord | None:
 
 def _parsed(texts: Iterable[str]) -> Iterator[ScriptRecord]:
     for text in texts:
-        with suppress(ValueError):  # a line that was cut
+        with suppress(ValueError):  # a truncated line
             if isinstance(record := json.loads(text), dict) and {"kind", "node", "time"} <= record.keys():
                 yield record

@@ -71,6 +71,7 @@ class JobObserver:
 
 
 def collect(run: Run, facts: Facts, aws: Aws) -> None:
+    """Add the job's log, results, checkpoint store and metrics to the facts."""
     job = facts.description
     if not job or not _has_trained(job):
         return

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-_PUBLIC_NAMES = ("orchestrator", "sagemaker", "default")  # they tell of nobody, and advice needs them
+_PUBLIC_NAMES = ("orchestrator", "sagemaker", "default")  # they identify nobody, and advice needs them
 _WORD = r"[^\s\"'`<>()\[\],;]*"
 _ENDED = rf"{_WORD}(?<![.:])"  # without the sentence's own full stop
 # In this order, as an ARN holds an account's id and a URL holds a path.
@@ -29,14 +29,14 @@ _SHAPES = (
 
 
 def hide_shapes(text: str) -> str:
-    """What can be told by its form alone: ARNs, ids, addresses and paths."""
+    """Replace what can be recognised by its form alone: ARNs, ids, addresses and paths."""
     for label, pattern in _SHAPES:
         text = re.sub(pattern, f"<{label}>", text)
     return text
 
 
 def hide(text: str, names: Mapping[str, str]) -> str:
-    """For text that others wrote. `names` has a label for each name that no form gives away."""
+    """Replace private details in text that others wrote. `names` labels each name that no form gives away."""
     text = hide_shapes(text)
     if not (private := [name for name in names if name.lower() not in _PUBLIC_NAMES]):
         return text
@@ -45,7 +45,7 @@ def hide(text: str, names: Mapping[str, str]) -> str:
 
 
 def names_in(request: Mapping[str, Any]) -> dict[str, str]:
-    """Those that a CreateTrainingJob request holds."""
+    """Return a label for each private name in a CreateTrainingJob request."""
     image = request["AlgorithmSpecification"]["TrainingImage"]
     uris = [request["OutputDataConfig"]["S3OutputPath"]]
     uris += [channel["DataSource"]["S3DataSource"]["S3Uri"] for channel in request["InputDataConfig"]]
@@ -58,14 +58,14 @@ def names_in(request: Mapping[str, Any]) -> dict[str, str]:
 
 
 def aws_image_name(image: str) -> str | None:
-    """The repository and tag, if the image is one of AWS's."""
-    from orchestrator.job.request.images import ACCOUNTS
+    """Return the repository and tag, if the image is one of AWS's."""
+    from orchestrator.job.request.images import ACCOUNTS  # slow to import
 
     return image.partition("/")[2] if image.partition(".")[0] in ACCOUNTS.values() else None
 
 
 def names_here() -> dict[str, str]:
-    """Those of this machine and its user."""
+    """Return a label for the names of this machine, its user and the AWS profile."""
     return {name: label for name, label in _names_here() if name}
 
 

@@ -1,4 +1,4 @@
-"""Whether this machine and this account are ready for a job. It only reads, and each miss comes with its fix."""
+"""Checks that this machine and this account are ready for a job. It only reads, and each miss comes with its fix."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -33,12 +33,15 @@ _CHECKPOINT_ACTIONS = {
 
 @dataclass(frozen=True)
 class Check:
+    """The result of one check of readiness."""
+
     subject: str
     state: Readiness  # `failed` is what would stop the job on SageMaker
     detail: str
 
 
 def examine(job: Job | None, region: str | None = None) -> Iterator[Check]:
+    """Yield each check as it finishes. Without a job, a sample one stands in."""
     aws = Aws(region or (job.region if job else None))
     reachable = True
     for check in _sign_in_checks(aws):
@@ -47,7 +50,7 @@ def examine(job: Job | None, region: str | None = None) -> Iterator[Check]:
     if reachable:
         yield from _account_checks(aws, job)
     else:
-        yield from (Check(subject, "warning", "not checked; mend the above first") for subject in _BEFORE_AWS)
+        yield from (Check(subject, "warning", "not checked; fix the above first") for subject in _BEFORE_AWS)
     yield _docker_check(job)
     yield _torch_check()
 
@@ -117,7 +120,7 @@ def _role_check(aws: Aws, role: str, bucket: str | None, job: Job) -> tuple[Read
 
 
 def _role_needs(role: str, region: str, bucket: str | None, job: Job) -> Iterator[tuple[str, str, str]]:
-    """Each action, its resource, and how to allow it."""
+    """Yield each action that the role needs, its resource, and how to allow it."""
     _, partition, _, _, account, _ = role.split(":", 5)
     if bucket:
         yield "s3:PutObject", f"arn:{partition}:s3:::{bucket}/{ROOT_PREFIX}/runs/*", "allow that in its policy"
@@ -193,6 +196,8 @@ def _torch_check() -> Check:
 
 
 def _reviewed(subject: str, detail: str, findings: Iterable[review.ReviewNote]) -> Check:
+    """Turn the notes of a review into a check, which has `detail` if there are none."""
+
     def outcome() -> tuple[Readiness, str]:
         found = list(findings)
         state: Readiness = "failed" if any(finding.blocks for finding in found) else "warning"
@@ -202,6 +207,7 @@ def _reviewed(subject: str, detail: str, findings: Iterable[review.ReviewNote]) 
 
 
 def _guarded(subject: str, check: Callable[[], tuple[Readiness, str]]) -> Check:
+    """Run a check, and turn an AWS error into a warning."""
     try:
         return Check(subject, *check())
     except AwsError as error:

@@ -1,4 +1,4 @@
-"""The doctor's job from its price to its end. However this client ends, it stops the job first."""
+"""Runs the doctor's job, from its price to its end. However this client ends, it stops the job first."""
 
 import re
 import time
@@ -45,7 +45,7 @@ def doctor_job(
     region: str | None = None,
     progress: Progress = no_progress,
 ) -> Checkup:
-    """Runs a small two-node job on SageMaker, without asking, and says what held. `job` lends its role and the like."""
+    """Run a small two-node job on SageMaker, without asking, and return what held. `job` lends its role and such."""
     doctor = DoctorJob(job, instance=instance, region=region, progress=progress)
     if doctor.review():
         doctor.run()
@@ -54,7 +54,7 @@ def doctor_job(
 
 @dataclass(frozen=True)
 class Cost:
-    """Of instance time, on demand."""
+    """What the job's instance time costs, on demand."""
 
     dollars_per_hour: float | None
     usual_seconds: int
@@ -62,7 +62,7 @@ class Cost:
 
 
 class DoctorJob:
-    """Nothing is made or uploaded before `run`."""
+    """The doctor's job, which can be priced and confirmed first. Nothing is made or uploaded before `run`."""
 
     def __init__(self, like: Job | None, *, instance: str | None, region: str | None, progress: Progress) -> None:
         self._private = names_here()
@@ -78,7 +78,7 @@ class DoctorJob:
             self._report("warning: the job's image is not built for this; AWS's is used, unless `image` is a URI")
 
     def review(self) -> Cost | None:
-        """None if the job is sure to fail, which the checkup then explains."""
+        """Return the cost, or None if the job is sure to fail, which the checkup then explains."""
         try:
             review = self.facts.review = self._dry_run.review()
         except OrchestratorError as error:
@@ -90,7 +90,7 @@ class DoctorJob:
         return Cost(review.dollars_per_hour, _USUAL_SECONDS[has_gpus(self.facts.instance)], limit + _ENDING_SECONDS)
 
     def run(self) -> None:
-        """What goes wrong with the job or with AWS is left for the checkup. Ctrl-C passes, once the job is stopped."""
+        """Run the job, and leave its errors and AWS's for the checkup. Ctrl-C is raised once the job is stopped."""
         try:
             launch = Launch.of(self._job, "sagemaker", name=self.name)
             self.facts.request = launch.submission.request
@@ -122,7 +122,7 @@ class DoctorJob:
             raise
 
     def _stop(self) -> str | None:
-        """Returns what to tell the user."""
+        """Try to stop the job, and return what to tell the user."""
         problem = None
         for number in range(_STOP_TRIES):
             try:

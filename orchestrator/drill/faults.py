@@ -1,4 +1,4 @@
-"""The faults, and the order that makes a run's supervisor cause each."""
+"""The faults, and the order that makes a run's supervisor inject each."""
 
 import signal
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from orchestrator.contract.state.payloads import RankEvent
 
 @dataclass(frozen=True)
 class Fault:
+    """A fault that a drill can inject."""
+
     name: str
     action: str
     signal: int | None = None
@@ -28,7 +30,7 @@ class Fault:
         return None
 
     def order(self, target: RankEvent) -> dict[str, Any]:
-        """`victim` is the `rank` event of the rank, or of a rank on the node, that is to suffer."""
+        """Return the supervisor's order that injects the fault into this rank, or into its node."""
         details: dict[str, dict[str, Any]] = {
             "signal": {"host": target.node, "signum": self.signal, "pid": target.pid},
             "freeze": {"host": target.node},

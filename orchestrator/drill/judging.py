@@ -1,4 +1,4 @@
-"""From a drill's events to what became of the job's work. No I/O and no clock."""
+"""Decides from a drill's events what became of the job's work. No I/O and no clock."""
 
 import math
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ _LOAD = (
     '    resume: {from: "last*.pt", args: "--resume ${checkpoint}"}'
 )
 _TOO_LATE = (
-    "Training was over before the fault could land. Make the job train for ten seconds or more, "
+    "Training was over before the fault could be injected. Make the job train for ten seconds or more, "
     "with several checkpoints, with --set."
 )
 
@@ -65,12 +65,13 @@ class TrainingPeriod:
 
     @property
     def useful_saves(self) -> list[CheckpointEvent]:
+        """The saves that came early enough to protect some work."""
         return [save for save in self.saves if save.time < self.start + _FINAL_SAVES * self.seconds]
 
 
 @dataclass
 class TrialRecord:
-    """What was seen of one fault."""
+    """What the drill observed of one fault."""
 
     runs: list[str] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)  # of all those runs
@@ -115,7 +116,7 @@ def last_training(state: RunState) -> TrainingPeriod | None:
 def is_due(
     baseline: TrainingPeriod, training: TrainingPeriod, share: float, now: float, *, in_store: bool = False
 ) -> bool:
-    """Whether this share of the job is done. Checkpoints are counted where there are some: load cannot shift them."""
+    """Return True once this share of the job is done. Any checkpoints are counted, as load cannot shift them."""
     if baseline.useful_saves:
         done = training.uploaded if in_store and baseline.uploaded else len(training.saves)
         return done >= max(1, round(share * len(baseline.useful_saves)))
@@ -123,7 +124,7 @@ def is_due(
 
 
 def single_checkpoint_warning(baseline: TrainingPeriod, sizes: Mapping[str, int], plan: Plan) -> str | None:
-    """For a script that keeps one checkpoint under SageMaker's sync. `sizes` are those of the files that it left."""
+    """Warn of a script that keeps one checkpoint under SageMaker's sync. `sizes` are those of the files it left."""
     if plan.checkpoint_sync != "sagemaker" or len(baseline.saves) < 2:
         return None
     if not 0 < sum(sizes.values()) < 1.5 * (baseline.saves[-1].bytes or 0):
@@ -139,12 +140,13 @@ def single_checkpoint_warning(baseline: TrainingPeriod, sizes: Mapping[str, int]
 
 
 def judge(fault: str, record: TrialRecord, baseline: TrainingPeriod, plan: Plan) -> Trial:
+    """Decide the outcome of one fault, by comparing the training after it with the baseline."""
     after = RunState.of(event for event in record.events if event.time >= record.injected_at)
     before = last_training(RunState.of(event for event in record.events if event.time < record.injected_at))
     recovered = last_training(after)
     checkpoint = next((event.name or event.matched for event in reversed(after.events(ResumedEvent))), None)
     if record.injected_at == math.inf and record.failure:
-        advice = f"The job failed before the fault struck: [{record.failure.cause}] {record.failure.summary}"
+        advice = f"The job failed before the fault was injected: [{record.failure.cause}] {record.failure.summary}"
         return Trial(fault, "failed", record.runs, advice=[advice])
     if not after.nodes or before is None or (record.completed and _came_too_late(baseline, recovered)):
         return Trial(fault, "missed", record.runs, advice=[_TOO_LATE])
@@ -173,7 +175,7 @@ def judge(fault: str, record: TrialRecord, baseline: TrainingPeriod, plan: Plan)
 
 
 def _came_too_late(baseline: TrainingPeriod, recovered: TrainingPeriod | None) -> bool:
-    """Whether the job had no training left to do after the fault."""
+    """Return True if the job had no training left to do after the fault."""
     if recovered is None:
         return True
     if baseline.collectives >= _ENOUGH_COLLECTIVES and recovered.collectives < _NO_COLLECTIVES * baseline.collectives:
@@ -204,9 +206,7 @@ def _why_it_started_over(stored: list[str], plan: Plan, checkpoint: str | None, 
         )
     if checkpoint or not plan.resume_from:
         return f"The script saves checkpoints, yet {fault}. {_LOAD}"
-    return (
-        f"resume.from is {plan.resume_from}, which matched no whole checkpoint; the script writes {name_some(stored)}."
-    )
+    return f"resume.from is {plan.resume_from}, which matched no complete checkpoint; the script writes {name_some(stored)}."
 
 
 def _shows_detection(event: TypedEvent) -> bool:

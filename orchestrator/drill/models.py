@@ -8,7 +8,7 @@ from orchestrator.backends.machine.files import files_below
 
 
 def differing_files(one: Path, other: Path) -> list[str]:
-    """The names that only one folder has, or whose contents differ."""
+    """Return the names that only one folder has, or whose contents differ."""
     names = {name for folder in (one, other) for name, path in files_below(folder) if path.is_file()}
     return sorted(name for name in names if not _is_same(one / name, other / name))
 
@@ -25,7 +25,7 @@ def _is_same(one: Path, other: Path) -> bool:
 
 
 def _checksums(path: Path) -> list[tuple[int, int]]:
-    """Of a zip's members. Of what `torch.save` wrote only the tensors count, as equal values can pickle differently."""
+    """Return the size and CRC of a zip's members. For `torch.save` only tensors count, as pickles of equals differ."""
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
     if any(member.filename.endswith("/data.pkl") for member in members):

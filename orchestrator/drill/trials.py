@@ -1,4 +1,4 @@
-"""Runs the job, and strikes when about half of it is done."""
+"""Runs the job, and injects a fault when about half of it is done."""
 
 import math
 import time
@@ -36,12 +36,17 @@ from orchestrator.runs.following import follow_run
 from orchestrator.runs.run import Run
 from orchestrator.runs.status import Status
 
-_SHARES = (0.5, 0.2)  # of the job, when the fault strikes; the second is for a job that outran the first
+_SHARES = (0.5, 0.2)  # of the job, at which the fault is injected; the second is for a job that outran the first
 _TIMEOUT_SECONDS = 40  # beyond hang_timeout, for a hang to be ended
 _GIVE_UP_GRACE_SECONDS = 5
 
 
 class Drill:
+    """Runs a job once as a baseline, and then once for each fault.
+
+    A hang is ended after the shorter of the job's timeout and `hang_timeout`.
+    """
+
     def __init__(self, job: Job, on: str, hang_timeout: str, progress: Progress) -> None:
         """A hang is ended after the shorter of the job's timeout and this one."""
         job = for_backend(job, on)
@@ -53,27 +58,30 @@ class Drill:
         self.warnings: list[str] = []  # of risks that no fault need show
         self._on = on
         self._progress = progress
+        self._baseline_name, self._baseline_state = "", RunState()
 
-    def run_baseline(self) -> tuple[Status, RunState]:
-        """The run without a fault, which the others are measured against."""
+    def run_baseline(self) -> Status:
+        """Run the job without a fault. The trials are measured against this run."""
         with self._running("baseline") as run:
             status, state = run.wait(), RunState.of(run.events())
+        self._baseline_name, self._baseline_state = run.name, state
         self.warnings += status.notes
         if status.state == "completed" and (baseline := last_training(state)):
             folder = RunFolder.named(run.jobs.latest)
             sizes = {name: path.stat().st_size for name, path in _scripts_files(folder).items()}
             self.warnings += filter(None, [single_checkpoint_warning(baseline, sizes, folder.plan)])
-        return status, state
+        return status
 
-    def trial(self, fault: Fault, baseline_name: str, baseline_state: RunState) -> Trial:
-        baseline = last_training(baseline_state)
-        if reason := fault.reason_to_skip(self.job.nodes, len(baseline_state.ranks)):
+    def trial(self, fault: Fault) -> Trial:
+        """Run the job with one fault, and once more if that came too late. Call `run_baseline` first."""
+        baseline = last_training(self._baseline_state)
+        if reason := fault.reason_to_skip(self.job.nodes, len(self._baseline_state.ranks)):
             return Trial(fault.name, "skipped", advice=[f"{fault.name} {reason}, so it was not tried."])
-        assert baseline, "a rehearsal that completed has trained"
+        assert baseline, "a baseline that completed has trained"
         for share in _SHARES:
             if (trial := self._try(fault, baseline, share)).outcome != "missed":
                 break
-        return _with_model_compared(trial, baseline_name) if trial.outcome == "resumed" else trial
+        return _with_model_compared(trial, self._baseline_name) if trial.outcome == "resumed" else trial
 
     def _try(self, fault: Fault, baseline: TrainingPeriod, share: float) -> Trial:
         record, state, hung = TrialRecord(), RunState(), False
@@ -85,7 +93,7 @@ class Drill:
             for now in _ticks(run, record.events, state):
                 if record.injected_at == math.inf and (target := _target_rank(state, baseline, share, now, in_store)):
                     stored = list(_scripts_files(folder))
-                    # Where no event tells of uploads, the store's own files must.
+                    # Where no event reports uploads, the store's own files must.
                     if stored or baseline.uploaded or not (in_store and baseline.useful_saves):
                         saved = [event.name for event in state.events(CheckpointEvent)]
                         record.stored, record.injected_at = stored or saved, time.time()
@@ -120,7 +128,7 @@ class Drill:
 
 @contextmanager
 def _stopped_on_exit(run: Run) -> Iterator[Run]:
-    """Also after Ctrl-C, nothing is left running."""
+    """Stop the run when the block ends, so that even Ctrl-C leaves nothing running."""
     try:
         yield run
     finally:
@@ -129,7 +137,7 @@ def _stopped_on_exit(run: Run) -> Iterator[Run]:
 
 
 def _ticks(run: Run, events: list[Event], state: RunState) -> Iterator[float]:
-    """The time, whenever all events so far have been kept."""
+    """Follow the run into `events` and `state`, and yield the time whenever they have caught up."""
     for update in follow_run(run.jobs):
         if update is None:
             yield time.time()
@@ -141,7 +149,7 @@ def _ticks(run: Run, events: list[Event], state: RunState) -> Iterator[float]:
 def _target_rank(
     state: RunState, baseline: TrainingPeriod, share: float, now: float, in_store: bool
 ) -> RankEvent | None:
-    """The last rank, once the time to strike has come."""
+    """Return the last rank, once it is time to inject the fault."""
     training = last_training(state)
     if not training or training.end or not is_due(baseline, training, share, now, in_store=in_store):
         return None
@@ -156,7 +164,7 @@ def _scripts_files(folder: RunFolder) -> dict[str, Path]:
 
 
 def _with_model_compared(trial: Trial, baseline: str) -> Trial:
-    """A difference is only reported, as many scripts differ from run to run even without a fault."""
+    """Add how the model differs from the baseline's. That fails no trial, as many scripts differ from run to run."""
     names = differing_files(*(RunFolder.named(run).results / "model" for run in (baseline, trial.runs[-1])))
     advice = (
         f"The model differs from that of the run without a fault, in {name_some(names)}. If two plain runs give "

@@ -1,4 +1,4 @@
-"""What orchestrator's own agent concluded. It saw the processes, so its verdict wins over any reading of the text."""
+"""Reads the verdicts of orchestrator's own agent. It saw the processes, so they win over any reading of the text."""
 
 import re
 

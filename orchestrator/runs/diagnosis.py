@@ -1,4 +1,4 @@
-"""Diagnosis of a run, or of logs in files."""
+"""Feeds the log of a run, or logs in files, to `postmortem`."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -70,7 +70,7 @@ def _run_lines(jobs: RunJobs, log_errors: list[str]) -> Iterator[str]:
 
 
 def _platform_lines(description: Description) -> Iterable[str]:
-    """In the words of the SageMaker SDK, which are the ones that diagnosis knows."""
+    """Return the description as the SageMaker SDK would print it, which is the form that `postmortem` knows."""
     lines = [f"{phase.name} - {phase.message}" for phase in description.phases]
     if description.failure_reason:
         lines += description.failure_reason.split("\n")

@@ -1,4 +1,4 @@
-"""From a job, or from an earlier run, to a started run."""
+"""Starts a run, from a job or from an earlier run."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -41,6 +41,7 @@ class Launch:
         dry_run: bool = False,
         progress: Progress = no_progress,
     ) -> "Launch":
+        """Prepare a run of this job. With `from_run`, it gets a copy of that run's checkpoints."""
         backend = backend_named(on)
         job = for_backend(job, on)
         name = run_name(job.name, name)
@@ -55,6 +56,7 @@ class Launch:
     def resuming(
         cls, jobs: RunJobs, overrides: Iterable[str] | Mapping[str, Any], *, name: str | None = None
     ) -> "Launch":
+        """Prepare a run with the code, image and checkpoints of one that stopped or failed."""
         description = jobs.describe()
         channels = [channel["ChannelName"] for channel in description.request.get("InputDataConfig", ())]
         if description.state == "completed":
@@ -76,14 +78,14 @@ class Launch:
         return cls(jobs.on, jobs.backend, replace(submission, resumes=jobs.run_name), origin)
 
     def submit(self, progress: Progress, *, detach: bool) -> RunJobs:
-        """Reviews, stages and starts without asking."""
+        """Review, stage and start the run without asking."""
         for warning in [*self.submission.warnings, *self.review().warnings]:
             progress(f"warning: {warning}", 0, None)
         self.stage(progress)
         return self.start(detach=detach)
 
     def review(self) -> Review:
-        """Raises OrchestratorError for what is sure to fail."""
+        """Run the checks that come before any money is spent. Raise OrchestratorError for what is sure to fail."""
         # The verbs find a run by its name alone, so a local run would hide a job that is billing from `stop`.
         name = self.submission.name
         if taken := RunFolder.find(name):
@@ -93,6 +95,7 @@ class Launch:
         return self.backend.review(self.submission)
 
     def stage(self, progress: Progress) -> None:
+        """Upload the run's files, and copy the checkpoints that it starts from."""
         self.backend.stage(self.submission, progress)
         if self.origin:
             with self.backend.new_checkpoint_store(self.submission) as store:

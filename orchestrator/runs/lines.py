@@ -1,4 +1,4 @@
-"""Choosing and saving log lines, in memory that does not grow with the log."""
+"""Chooses and saves log lines, in memory that does not grow with the log."""
 
 import heapq
 import re
@@ -17,17 +17,18 @@ Lines = Iterable[LogLine | None]
 
 
 def choose(lines: Lines, rank: int | None, events: bool) -> Iterator[LogLine | None]:
+    """Keep one rank's lines, or else all lines, with or without the events."""
     return (line for line in lines if line is None or _is_chosen(rank, events, line.text))
 
 
 def tail_of(count: int, rank: int | None, events: bool) -> Tail:
-    """What to ask of a backend for the last lines of those that `choose` gives."""
+    """Return what to ask of a backend for the last lines of those that `choose` gives."""
     # A job that has gone quiet still writes events, which are best skipped where the log is kept.
     return Tail(count, partial(_is_chosen, rank, events), "" if events else EVENT_PREFIX + "{")
 
 
 def last(lines: Lines, count: int) -> Iterator[LogLine | None]:
-    """The newest lines of those written so far, then all that follow."""
+    """Yield the newest lines of those written so far, then all that follow."""
     rest = iter(lines)
     backlog = enumerate(iter(lambda: next(rest, None), None))
     newest = heapq.nlargest(count + 1, ((line.time, index, line) for index, line in backlog))[:count]
@@ -37,7 +38,7 @@ def last(lines: Lines, count: int) -> Iterator[LogLine | None]:
 
 
 def save(lines: Lines, folder: Path) -> dict[str, int]:
-    """Writes NODE.log for each node, with one file open at a time. Returns the number of lines of each."""
+    """Write NODE.log for each node, with one file open at a time, and return the number of lines by node."""
     folder.mkdir(parents=True, exist_ok=True)
     counts: dict[str, int] = {}
     waiting: dict[str, list[str]] = {}

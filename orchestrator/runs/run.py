@@ -85,7 +85,7 @@ class Run:
         follow: bool = False,
         events: bool = False,
     ) -> Iterator[LogLine]:
-        """In order for each node. `events` adds the lines that are meant for programs."""
+        """Yield the log's lines, in order for each node. `events` adds the lines that are meant for programs."""
         return filter(None, self._lines(node, rank, tail, follow, events))
 
     def save_logs(
@@ -97,19 +97,19 @@ class Run:
         tail: int | None = None,
         follow: bool = False,
     ) -> dict[str, int]:
-        """Writes `algo-N.log`, events included. Returns the number of lines by node."""
+        """Write `algo-N.log` for each node, events included, and return the number of lines by node."""
         return lines.save(self._lines(node, rank, tail, follow, events=True), Path(folder))
 
     def stop(self) -> None:
-        """Returns at once; the script has 100 s to save. Does nothing to a run that has ended."""
+        """Ask the run to stop, and return at once; the script has 100 s to save. An ended run is left alone."""
         self.jobs.stop()
 
     def download(
         self, folder: str | PathLike[str], progress: Progress = no_progress, *, checkpoint: bool = False
     ) -> list[str]:
-        """Fills `model/` and `output/algo-N/`. Returns notes, such as why there is no model.
+        """Fill `model/` and `output/algo-N/`, and return notes, such as why there is no model.
 
-        With `checkpoint`, it fills `checkpoint/` with the newest committed one instead, also while the run goes on.
+        With `checkpoint`, fill `checkpoint/` with the newest committed one instead, also while the run goes on.
         """
         if checkpoint:
             from orchestrator.runs.checkpoints.download import download_checkpoint
@@ -120,18 +120,19 @@ class Run:
         return self.jobs.download(Path(folder), progress)
 
     def diagnose(self) -> Verdict:
-        """The cause of a failure, from the events or else from the text of the logs."""
+        """Find the cause of a failure, from the events or else from the text of the logs."""
         from orchestrator.runs.diagnosis import diagnose_run
 
         return diagnose_run(self.jobs)
 
     def report(self) -> "Report":
-        """Where the time and money went."""
+        """Return a report of where the time and money went."""
         from orchestrator.runs.report import report_of
 
         return report_of(self.jobs)
 
     def can_resume(self) -> bool:
+        """Return True if the run stopped or failed, and its store may hold a checkpoint."""
         is_unfinished = self.describe().state in ("stopped", "failed")
         return is_unfinished and may_hold_checkpoint(self.jobs.checkpoints())
 
@@ -143,7 +144,7 @@ class Run:
         detach: bool = False,
         progress: Progress = no_progress,
     ) -> "Run":
-        """Starts a new run from a copy of this one's checkpoints, with the same code and image."""
+        """Start a new run from a copy of this one's checkpoints, with the same code and image."""
         from orchestrator.runs.launch import Launch
 
         return Run(Launch.resuming(self.jobs, overrides, name=name).submit(progress, detach=detach))
@@ -194,7 +195,7 @@ class Run:
 
 
 def _unseen(phases: list[Phase], shown: set[Phase], until: float = math.inf) -> list[Phase]:
-    """A phase counts as new again when SageMaker rewrites its message."""
+    """Return the phases that are not in `shown`, and add them. One is new again when SageMaker rewrites its message."""
     unseen = [phase for phase in phases if phase.start <= until and phase not in shown]
     shown.update(unseen)
     return unseen

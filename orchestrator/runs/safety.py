@@ -37,7 +37,7 @@ def safety_warnings(jobs: RunJobs, description: Description, state: RunState) ->
 
 
 def unsaved_work(description: Description, state: RunState, stored: Mapping[str, float], now: float) -> Verdict | None:
-    """A spot job that has trained for long since its last checkpoint. `stored` speaks for jobs without events."""
+    """Warn of a spot job that has trained for long since its last checkpoint. Without events, `stored` is used."""
     is_spot = description.request.get("EnableManagedSpotTraining")
     if not is_spot or description.state != "running" or state.phase not in (None, "training"):
         return None
@@ -57,14 +57,14 @@ def unsaved_work(description: Description, state: RunState, stored: Mapping[str,
 
 
 def overdue_checkpoints(state: RunState, now: float) -> list[CheckpointEvent]:
-    """Per node, the newest checkpoint that has had time to reach the store, unless a node has said that it did."""
+    """Return each node's newest checkpoint that has had time to reach the store, unless an event says that it did."""
     due = {event.node: event for event in state.events_by_time(CheckpointEvent) if event.time < now - SYNC_SECONDS}
     uploads = state.events(UploadedEvent)
     return [event for event in due.values() if not any(_covers(upload, event) for upload in uploads)]
 
 
 def unsynced_checkpoints(state: RunState, stored: Mapping[str, float], now: float) -> Verdict | None:
-    """Nodes of which neither that checkpoint nor a later one is in the store. Scripts delete their older ones."""
+    """Warn of nodes of which neither the overdue checkpoint nor a later one is stored. Scripts delete older ones."""
     times = dict(stored)
     for name, moment in stored.items():
         if not name.startswith(f"{STATE_FOLDER}/"):
@@ -92,6 +92,6 @@ def unsynced_checkpoints(state: RunState, stored: Mapping[str, float], now: floa
 
 
 def _covers(upload: UploadedEvent, checkpoint: CheckpointEvent) -> bool:
-    """Numbers that were lost in an interruption are used again, so the time counts too."""
+    """Return True if the upload includes the checkpoint. An interruption makes numbers repeat, so time counts too."""
     is_as_new = upload.commit >= (checkpoint.commit or 0)
     return is_as_new and upload.time >= checkpoint.time - _CLOCK_SLACK_SECONDS

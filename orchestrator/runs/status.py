@@ -1,4 +1,4 @@
-"""A run's status: the backend's state, told with the run's events, or with FailureReason where there are none."""
+"""A run's status: the backend's state, explained by the run's events, or by FailureReason where there are none."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +22,8 @@ _INTERNAL_ERROR_ADVICE = "SageMaker gives no cause. Go on with `orchestrator res
 
 @dataclass(frozen=True)
 class Status:
+    """What `status` shows of a run. docs/cli.md lists the fields."""
+
     name: str
     on: str
     state: State
@@ -38,7 +40,7 @@ class Status:
 
     @property
     def exit_code(self) -> int:
-        """Of a verb that waited for the run."""
+        """The exit code of a verb that waited for the run."""
         return EXIT_CODES.get(self.state, 0)
 
     def to_dict(self) -> dict[str, Any]:
@@ -56,6 +58,7 @@ class Status:
 
 
 def listing_entry(description: Description, on: str) -> dict[str, Any]:
+    """Return the JSON that `list` gives for a run."""
     name, state = description.name, description.state
     return {"name": name, "state": state, "on": on, "created": description.created, "ended": description.ended}
 
@@ -65,7 +68,7 @@ def unread_log_note(error: Exception) -> str:
 
 
 def retries_of(description: Description) -> list[Phase]:
-    """Where SageMaker started the job again after its own error. The only sign is that the job is Starting again."""
+    """Return the phases in which SageMaker started the job again after its own error, its only sign of that."""
     steps = pairwise(description.phases)
     return [then for one, then in steps if one.name in ("Training", "Uploading") and then.name in _STARTS]
 
@@ -82,6 +85,7 @@ def current_status(jobs: RunJobs, description: Description, state: RunState, not
 def status_of(
     description: Description, on: str, run_state: RunState, warnings: Sequence[Verdict] = (), notes: Sequence[str] = ()
 ) -> Status:
+    """Combine a description and the events into a status, without I/O."""
     state, over = description.state, description.state in FINAL_STATES
     verdict = run_state.verdict if state in ("running", "failed") else None
     if state == "failed" and verdict is None:
@@ -114,7 +118,7 @@ def status_of(
 
 
 def blame_checkpoint_sync(description: Description, verdict: Verdict) -> Verdict:
-    """Gives a failure with no cause of its own to SageMaker's sync, if the job shows that sync's one sign."""
+    """Blame SageMaker's sync for a failure with no cause of its own, if the job shows that sync's one sign."""
     reason, phases = description.failure_reason or "", [phase.name for phase in description.phases]
     is_synced = "CheckpointConfig" in description.request
     never_uploaded = [name for name in phases if name != "Failed"][-1:] == ["Training"]
@@ -122,7 +126,7 @@ def blame_checkpoint_sync(description: Description, verdict: Verdict) -> Verdict
         return verdict
     if verdict.cause not in ("unknown", "none", "node-lost"):
         return verdict
-    from orchestrator.diagnosis.causes import CAUSES
+    from orchestrator.diagnosis.causes import CAUSES  # its signatures take a while to compile
 
     summary = (
         "SageMaker failed the job with InternalServerError in mid-training, as its checkpoint sync has been seen to"

@@ -1,3 +1,5 @@
+"""The `agent` verb."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""The `diagnose` verb."""
+
 import sys
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""The `download` verb."""
+
 from pathlib import Path
 from typing import Annotated, Any
 

@@ -1,3 +1,5 @@
+"""The `drill` verb."""
+
 from typing import Annotated
 
 import typer
@@ -49,10 +51,10 @@ def command(
     with out.progress() as progress:
         drill = Drill(job, on, hang_timeout, progress)
         out.note(("==> ", "bold blue"), "Running the job without a fault")
-        status, baseline_state = drill.run_baseline()
+        status = drill.run_baseline()
         for name in dict.fromkeys(faults or FAULTS) if status.state == "completed" else ():
             out.note(("==> ", "bold blue"), f"Running it with {name}")
-            trials.append(drill.trial(FAULTS[name], status.name, baseline_state))
+            trials.append(drill.trial(FAULTS[name]))
             if trials[-1].outcome == "missed":  # the others would miss too
                 break
 

@@ -1,3 +1,5 @@
+"""The `init` verb."""
+
 import shlex
 from pathlib import Path
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""The `list` verb."""
+
 import time
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""The `logs` verb."""
+
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -55,7 +57,7 @@ def command(
 
 
 def _stream_json(lines: Iterable["LogLine"]) -> None:
-    """One list that is never held in memory, and is closed even after Ctrl-C."""
+    """Print the lines as one JSON list, which is never held in memory and is closed even after Ctrl-C."""
     print("[", end="")
     try:
         for index, line in enumerate(lines):

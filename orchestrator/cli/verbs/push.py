@@ -1,3 +1,5 @@
+"""The `push` verb."""
+
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated

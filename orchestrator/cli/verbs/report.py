@@ -1,3 +1,5 @@
+"""The `report` verb."""
+
 from pathlib import Path
 from typing import Annotated
 

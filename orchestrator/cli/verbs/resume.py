@@ -1,3 +1,5 @@
+"""The `resume` verb."""
+
 from orchestrator.cli.options import (
     DetachOption,
     JsonOption,

@@ -1,3 +1,5 @@
+"""The `schema` verb."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""The `setup` verb."""
+
 import re
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -62,7 +64,7 @@ def command(
 
 
 def _change_stack(aws: "Aws", parameters: dict[str, str], out: Output, *, dry_run: bool, yes: bool) -> bool:
-    """Whether the stack is now as asked."""
+    """Show the changes, make them if confirmed, and return True if the stack is now as asked."""
     from orchestrator.aws.stack_changes import propose
 
     with propose(aws, parameters) as proposal:

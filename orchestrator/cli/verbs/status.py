@@ -1,3 +1,5 @@
+"""The `status` verb."""
+
 from typing import Annotated
 
 import typer

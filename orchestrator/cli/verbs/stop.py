@@ -1,3 +1,5 @@
+"""The `stop` verb."""
+
 from contextlib import suppress
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""The `submit` verb."""
+
 from typing import Annotated
 
 import typer

@@ -1,4 +1,4 @@
-"""From the facts of the doctor's job to its table. No I/O and no clock.
+"""Turns the facts of the doctor's job into its table; start at `_CHECKS`. No I/O and no clock.
 
 A check says `differed` only on evidence of its own, so that one difference marks one row.
 """
@@ -47,6 +47,8 @@ _CHECKS: dict[str, Callable[[Facts], CheckOutcome]] = {
 
 @dataclass(frozen=True)
 class CheckupRow:
+    """The result of one check."""
+
     subject: str
     result: CheckResult
     detail: str

@@ -39,10 +39,12 @@ def in_s3(facts: Facts) -> CheckOutcome:
         and facts.files.get(f"checkpoint/step-{one['step']}/rank-{one['rank']}.pkl") != script.shard_of(one["token"])
     )
     sync = "sagemaker" if facts.sagemaker_syncs else "agent"
-    return held_unless(differences, f"the last one came back whole, from both nodes, under `sync: {sync}`")
+    return held_unless(differences, f"the last one came back complete, from both nodes, under `sync: {sync}`")
 
 
 def _of_sagemakers_sync(check: Callable[[Facts, ScriptRecord], CheckOutcome]) -> Callable[[Facts], CheckOutcome]:
+    """Run the check only if the job tried SageMaker's sync, and pass it the script's record of that."""
+
     @wraps(check)
     def guarded(facts: Facts) -> CheckOutcome:
         if not facts.sagemaker_syncs:
@@ -112,5 +114,5 @@ def sync_links(facts: Facts, synced: ScriptRecord) -> CheckOutcome:
 
 
 def _uploaded_in_time(facts: Facts, synced: ScriptRecord) -> bool:
-    """Whether the file that was left alone was in S3 when the others were changed, so that they were there too."""
+    """Return True if the untouched file was in S3 when the others were changed, so that they were there too."""
     return script.KEPT in facts.stored and facts.stored_at[script.KEPT] <= synced["changed"] + 1

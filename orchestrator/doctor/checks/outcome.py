@@ -1,4 +1,4 @@
-"""What a check gives."""
+"""The outcome of a check: its result, and a detail for the user."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -11,5 +11,6 @@ NOT_REACHED: CheckOutcome = ("not checked", "no word of it came from the job")
 
 
 def held_unless(differences: Iterable[str], detail: str) -> CheckOutcome:
+    """Return `differed` with the differences, or `held` with `detail` if there are none."""
     found = "; ".join(dict.fromkeys(differences))
     return ("differed", found) if found else ("held", detail)

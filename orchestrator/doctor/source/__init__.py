@@ -1,1 +1,1 @@
-"""The job that `doctor --job` submits."""
+"""The job that `doctor --job` submits: job.yaml, and its steps in script.py."""

@@ -35,14 +35,14 @@ ARTIFACT = "artifact.bin"
 # The agent takes a log for no part of a checkpoint, and so leaves these alone.
 KEPT, REWRITTEN, DELETED, LINK = "kept.log", "rewritten.log", "deleted.log", "link.log"
 IGNORED = "skipped.log.sagemaker-ignore"
-FIRST_TEXT, SECOND_TEXT = "first", "again"  # of one size, so that only the time tells of the change
+FIRST_TEXT, SECOND_TEXT = "first", "again"  # of one size, so that only the time shows the change
 SYNC_TIMEOUT = 60
 
 _STEPS, _STEP_SECONDS = 15, 0.2  # long enough for a first checkpoint to be committed
 
 
 def contents_of(name: str) -> bytes:
-    """What a file of the model must hold."""
+    """Return what a file of the model must hold."""
     return hashlib.shake_128(name.encode()).digest(100_000)
 
 
@@ -155,7 +155,7 @@ def _try_the_sync(folder: Path) -> None:
 
 
 def _save(step: int, rank: int, attempt: int) -> None:
-    """A token that no other rank can know, unless it gets this file."""
+    """Save a token that no other rank can know, unless it gets this file."""
     folder, token = _folder("ORCHESTRATOR_CHECKPOINT_DIR") / f"step-{step}", secrets.token_hex(4)
     folder.mkdir(exist_ok=True)
     (folder / f"rank-{rank}.pkl").write_bytes(shard_of(token))
@@ -172,7 +172,7 @@ def _load(checkpoint: Path) -> tuple[int, dict[str, str]]:
 
 
 def _wait_for(condition: Callable[[], bool]) -> float | None:
-    """The seconds that it took, or None if it never came true."""
+    """Return the seconds until the condition came true, or None if it never did."""
     began = time.monotonic()
     while not condition():
         if time.monotonic() - began > SYNC_TIMEOUT:
@@ -200,7 +200,7 @@ def _record(kind: str, **values: Any) -> None:
 
 
 def _print(line: str) -> None:
-    """In one write, as NCCL's threads print too, and in UTF-8 whatever the image's locale."""
+    """Print a line in one write, as NCCL's threads print too, and in UTF-8 whatever the image's locale."""
     sys.stdout.buffer.write(f"{line}\n".encode())
     sys.stdout.buffer.flush()
 

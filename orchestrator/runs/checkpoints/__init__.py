@@ -1,1 +1,1 @@
-"""A run's stored checkpoints: finding a whole one, downloading it, and giving a new run a copy."""
+"""A run's stored checkpoints. Start at stored.py, which finds a complete one for download.py and copying.py."""

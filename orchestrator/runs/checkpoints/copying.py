@@ -32,7 +32,7 @@ from orchestrator.runs.jobs import RunJobs
 
 @dataclass(frozen=True)
 class CheckpointSource:
-    """The run that a new one goes on from."""
+    """The run whose checkpoints a new run starts from."""
 
     name: str
     contents: StoreContents
@@ -41,7 +41,7 @@ class CheckpointSource:
 
     @classmethod
     def of(cls, jobs: RunJobs, *, trains_again: bool) -> "CheckpointSource":
-        """Raises UsageError for a run that has nothing to go on from."""
+        """Read the run's store. Raise UsageError if it has nothing to start from."""
         running = jobs.describe().state not in FINAL_STATES
         if not (store := jobs.checkpoint_store()):
             raise UsageError(f"{jobs.run_name} left no checkpoint, as it did not sync them; submit its job with a sync")
@@ -60,7 +60,7 @@ class CheckpointSource:
         return origin
 
     def review(self, plan: Plan) -> list[str]:
-        """Returns warnings, and raises UsageError for a job that cannot be given checkpoints."""
+        """Return warnings, and raise UsageError for a job that cannot be given checkpoints."""
         if plan.checkpoint_sync == "off":
             raise UsageError(
                 f"checkpoints.sync is off, so the checkpoints of {self.name} could not reach the nodes; "
@@ -73,6 +73,7 @@ class CheckpointSource:
         return []
 
     def copy_to(self, target: CheckpointStore, plan: Plan, progress: Progress) -> None:
+        """Fill the new run's store."""
         contents = StoreContents.of(self.contents.store)
         # A folder that has stopped changing is copied as it is, since a node may take a save that came after the last
         # commit, and the script may want its older checkpoints.
@@ -93,6 +94,7 @@ class CheckpointSource:
     def _copy_commit(
         self, target: CheckpointStore, plan: Plan, progress: Progress, contents: StoreContents, commit: CompleteCommit
     ) -> bool:
+        """Copy one commit, and return False if the running job changed it meanwhile."""
         if contents.is_uploaded and plan.checkpoint_sync == "agent":
             self._copy_uploads(target, progress, contents, commit)
             return True
@@ -114,7 +116,10 @@ class CheckpointSource:
     def _copy_uploads(
         self, target: CheckpointStore, progress: Progress, contents: StoreContents, newest: CompleteCommit
     ) -> None:
-        """With the checkpoint before it, in case it does not load. A running job is about to prune that one."""
+        """Copy the agent's uploads of a commit, and of the one before in case it does not load.
+
+        The one before is left out for a running job, which is about to prune it.
+        """
         older = [] if self.running else [one for one in contents.commits if _precedes(one, newest.manifest)]
         before = next(replace(contents, commits=older).complete_commits(), None)
         commits = [before, newest] if before else [newest]
@@ -127,12 +132,13 @@ class CheckpointSource:
             _write(target, commit.manifest.key, replace(commit.manifest, files=files).to_dict())
 
     def _mirrored(self, contents: StoreContents) -> dict[str, str]:
+        """Return the keys that copy the checkpoint folder as it is."""
         left_out = (f"{RESULTS_FOLDER}/", f"{UPLOAD_FOLDER}/")
         keys = {key: key for key in contents.sizes if key != STATE_KEY and not key.startswith(left_out)}
         return keys | self._results(contents)
 
     def _results(self, contents: StoreContents) -> dict[str, str]:
-        """The model and output that were put by for `finalize`."""
+        """Return the keys of the model and output that were saved for `finalize`."""
         return {key: key for key in contents.sizes if key.startswith(f"{RESULTS_FOLDER}/") and not self.trains_again}
 
     def _state(self, contents: StoreContents) -> dict[str, Any]:
@@ -144,7 +150,7 @@ def _precedes(older: Manifest, newer: Manifest) -> bool:
 
 
 def _fill(target: CheckpointStore, contents: StoreContents, keys: Mapping[str, str], progress: Progress) -> None:
-    """`keys` has the source of each. What an earlier try left is removed, or the script might take it for a save."""
+    """Copy each key from its source in `keys`. Remove what an earlier try left, or the script might resume from it."""
     target.remove(target.sizes().keys() - keys.keys())
     total = sum(contents.sizes[key] for key in keys.values())
     target.copy(contents.store, keys, lambda done: progress("Copying checkpoints", min(done, total), total))

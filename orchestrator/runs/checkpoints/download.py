@@ -1,4 +1,4 @@
-"""Downloads a run's newest committed checkpoint, whole or not at all."""
+"""Downloads a run's newest committed checkpoint, completely or not at all."""
 
 import json
 import os
@@ -32,13 +32,15 @@ _LISTING = ".checkpoint-files.json"  # beside that folder, so that the next down
 
 @dataclass(frozen=True)
 class DownloadedCheckpoint:
+    """Which checkpoint was downloaded, with notes for the user."""
+
     name: str  # the checkpoint's file or folder, or `.`
     saved: float | None  # None where that was not recorded
     notes: list[str]
 
 
 def download_checkpoint(jobs: RunJobs, folder: Path, progress: Progress) -> DownloadedCheckpoint:
-    """Fills `checkpoint/`. After an error, the folder is as it was."""
+    """Fill `checkpoint/` in the folder. After an error, the folder is as it was."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file; name a folder")
     running = jobs.describe().state not in FINAL_STATES
@@ -68,6 +70,8 @@ def download_checkpoint(jobs: RunJobs, folder: Path, progress: Progress) -> Down
 
 
 class _CheckpointDownload:
+    """Fetches a checkpoint's files into a temporary folder, and verifies them."""
+
     def __init__(self, root: Path, progress: Progress) -> None:
         self.root = root
         self._progress = partial(progress, "Downloading the checkpoint")
@@ -78,7 +82,7 @@ class _CheckpointDownload:
             raise none_is_complete(run, contents.store, running=running)
         newest, taken, notes = contents.commits[0], commit.manifest, self._notes()
         if taken.number < newest.number:
-            notes.append(f"{_describe(newest)} is not whole in the store, so this is {_describe(taken)}")
+            notes.append(f"{_describe(newest)} is not complete in the store, so this is {_describe(taken)}")
         return DownloadedCheckpoint(taken.name or WHOLE_FOLDER, taken.time or None, notes)
 
     def plain_files(self, run: str, contents: StoreContents) -> DownloadedCheckpoint:
@@ -89,7 +93,7 @@ class _CheckpointDownload:
             if all(now.get(name) == contents.sizes[name] for name in names):
                 note = (
                     f"{run} recorded no commits, so this is its whole checkpoint folder, not verified: "
-                    "a file that was being written may be cut short"
+                    "a file that was being written may be truncated"
                 )
                 return DownloadedCheckpoint(WHOLE_FOLDER, None, [*self._notes(), note])
         raise OrchestratorError(f"{run} saved during the download, and records no commits to check it by; try again")
@@ -132,7 +136,7 @@ def _is_intact(path: Path, file: SavedFile) -> bool:
 
 
 def _check_replaceable(folder: Path) -> None:
-    """Two checkpoints must not mix, and nothing but an earlier download may be deleted for that."""
+    """Raise UsageError unless `checkpoint/` holds only an earlier download, which is deleted so that two never mix."""
     target, ours = folder / CHECKPOINT_FOLDER, set()
     with suppress(OSError, ValueError, TypeError):
         ours = set(json.loads((folder / _LISTING).read_bytes()))

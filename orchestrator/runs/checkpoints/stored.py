@@ -1,4 +1,4 @@
-"""What a run's checkpoint store holds, and which of its committed checkpoints are whole there."""
+"""What a run's checkpoint store holds, and which of its committed checkpoints are complete there."""
 
 import json
 import time
@@ -35,7 +35,7 @@ class CompleteCommit:
 
 @dataclass(frozen=True)
 class StoreContents:
-    """One look at a store, which a running job goes on changing."""
+    """A snapshot of a store, which a running job goes on changing."""
 
     store: CheckpointStore
     sizes: dict[str, int]  # by key
@@ -57,16 +57,16 @@ class StoreContents:
 
     @property
     def is_uploaded(self) -> bool:
-        """Whether the agent wrote it. Otherwise it mirrors the checkpoint folder."""
+        """Whether the agent wrote the store. Otherwise it mirrors the checkpoint folder."""
         return bool(manifest_keys(self.sizes))
 
     @property
     def plain_files(self) -> list[str]:
-        """Those that lie under the names that the script gave them."""
+        """The files that lie under the names that the script gave them."""
         return [key for key in self.sizes if not key.startswith(f"{STATE_FOLDER}/")]
 
     def complete_commits(self) -> Iterator[CompleteCommit]:
-        """Newest first. It reads slices of each file, so take no more than are needed."""
+        """Yield the complete commits, newest first. This reads slices of each file, so take no more than needed."""
         for manifest in self.commits:
             files = {name: file for name, file in manifest.files.items() if not file.link}
             with ThreadPoolExecutor(_THREADS) as pool:
@@ -83,7 +83,7 @@ class StoreContents:
 
 
 def holds(store: CheckpointStore, key: str, size: int | None, file: SavedFile) -> bool:
-    """Whether the object, which has this size, is this version of the file."""
+    """Return True if the object, which has this size, is this version of the file."""
     try:
         return size == file.size and store.fingerprint(key, file.size) == file.fingerprint
     except (FileNotFoundError, NotADirectoryError):
@@ -93,7 +93,7 @@ def holds(store: CheckpointStore, key: str, size: int | None, file: SavedFile) -
 def take_newest(
     store: CheckpointStore, take: Callable[[StoreContents, CompleteCommit], bool], *, running: bool
 ) -> CompleteCommit | None:
-    """Offers whole checkpoints, newest first, until one is taken. None if none was.
+    """Offer complete commits to `take`, newest first, and return the one that it took, or None.
 
     `take` returns False, or raises FileNotFoundError, for one that turns out to be damaged, replaced or pruned.
     """
@@ -114,11 +114,11 @@ def take_newest(
 
 def none_is_complete(name: str, store: CheckpointStore, *, running: bool) -> OrchestratorError:
     then = "try again after its next save" if running else f"see what is left of them in {store.location}"
-    return OrchestratorError(f"no committed checkpoint of {name} is whole in its store; {then}")
+    return OrchestratorError(f"no committed checkpoint of {name} is complete in its store; {then}")
 
 
 def commits_saves(jobs: RunJobs) -> bool:
-    """False for a run of an earlier release or of another tool, and for one with `guard: false`."""
+    """Return True if the run commits its saves. Those of an earlier release, another tool or `guard: false` do not."""
     try:
         return bool(json.loads(jobs.read_staged(PLAN_CHANNEL, PLAN_FILE))["checkpoint_guard"])
     except (OrchestratorError, OSError, KeyError, ValueError):
@@ -126,7 +126,7 @@ def commits_saves(jobs: RunJobs) -> bool:
 
 
 def _read(store: CheckpointStore, key: str) -> dict[str, Any]:
-    """Empty if it is damaged, or was pruned since the listing."""
+    """Return a JSON object from the store, or an empty one if it is damaged or was pruned since the listing."""
     try:
         with store.open(key) as stream:
             return dict(json.load(stream))

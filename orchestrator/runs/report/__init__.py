@@ -1,4 +1,8 @@
-"""Where a run's time and money went, rebuilt from its description and its log."""
+"""Where a run's time and money went, rebuilt from its description and its log.
+
+Start at `report_of` below. recording.py reads the log, timeline.py and account.py divide up the time and the cost,
+model.py holds the result, and page.py renders it.
+"""
 
 import time
 from collections.abc import Iterator
@@ -20,7 +24,7 @@ __all__ = ["Report", "live_reports", "report_of"]
 
 
 def report_of(jobs: RunJobs, *, brief: bool = False) -> Report:
-    """A brief one reads only the events and rank 0's lines, which is much quicker on SageMaker."""
+    """Return a run's report. A brief one reads only events and rank 0's lines, which is much quicker on SageMaker."""
     description = jobs.describe()
     recording = Recording(description.request)
     try:
@@ -39,7 +43,7 @@ def report_of(jobs: RunJobs, *, brief: bool = False) -> Report:
 
 
 def live_reports(jobs: RunJobs, seconds_apart: float) -> Iterator[Report]:
-    """Brief reports until the run ends, from one reading of its log. The last is of the ended run."""
+    """Yield brief reports until the run ends, from one reading of its log. The last is of the ended run."""
     description = jobs.describe()
     recording, price = Recording(description.request), jobs.backend.hourly_price(description)
     is_due = False

@@ -9,6 +9,8 @@ from orchestrator.runs.report.timeline import ACTIVITIES, TimelineSpan
 
 @dataclass(frozen=True)
 class AccountEntry:
+    """The time and the cost of one activity."""
+
     activity: str
     worth: str
     seconds: float  # the mean over nodes, so that the entries add up to the run's length
@@ -17,6 +19,8 @@ class AccountEntry:
 
 @dataclass(frozen=True)
 class Account:
+    """A run's time and cost, by activity. Each activity's worth is `useful`, `overhead` or `lost`."""
+
     entries: list[AccountEntry]
     dollars: float | None  # for the instances alone, at list price
     spot_savings: float | None  # as a share of the on-demand cost
@@ -41,6 +45,7 @@ class Account:
 def account_of(
     description: Description, timeline: dict[str, list[TimelineSpan]], dollars_per_hour: float | None
 ) -> Account:
+    """Add up the timeline by activity, and share the cost out over the billed time."""
     seconds, billed = defaultdict[str, float](float), defaultdict[str, float](float)
     for spans in timeline.values():
         for span in spans:

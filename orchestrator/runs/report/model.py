@@ -1,4 +1,4 @@
-"""A report: everything that the page and `status` show."""
+"""The report that `Run.report` returns."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -15,6 +15,8 @@ from orchestrator.runs.status import Status
 
 @dataclass(frozen=True)
 class Report:
+    """Everything that the page and `status` show."""
+
     status: Status
     start: float
     end: float  # now, while the run goes on
@@ -31,11 +33,13 @@ class Report:
         return {node for verdict in verdicts if verdict for node in verdict.nodes}
 
     def html(self) -> str:
+        """Return the report as one self-contained page."""
         from orchestrator.runs.report.page import render  # Jinja2 is slow to import
 
         return render(self)
 
     def save(self, path: str | PathLike[str]) -> Path:
+        """Write the page, and return its path."""
         page, path = self.html(), Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, encoding="utf-8", errors="replace")

@@ -25,6 +25,8 @@ _MOST_SAVES = 2000
 
 @dataclass
 class NodeRecord:
+    """What a report shows of one node."""
+
     usage: dict[str, Series] = field(default_factory=lambda: defaultdict(Series))
     collectives: int | None = None  # in the current attempt
     phase: str | None = None
@@ -32,6 +34,8 @@ class NodeRecord:
 
 
 class Recording:
+    """Reads a log line by line into the run's state, its metrics, and each node's usage and last lines."""
+
     def __init__(self, request: Mapping[str, Any]) -> None:
         self.state = RunState(max_saves=_MOST_SAVES)
         self.nodes: dict[str, NodeRecord] = defaultdict(NodeRecord)
@@ -51,7 +55,7 @@ class Recording:
             self._add_event(event)
             return
         short = len(line.text) <= _LONGEST_SHOWN
-        self.nodes[line.node].last_lines.append(line if short else LogLine(line.node, line.time, _cut(line.text)))
+        self.nodes[line.node].last_lines.append(line if short else LogLine(line.node, line.time, _truncated(line.text)))
         for name, pattern in self._patterns.items():
             if match := pattern.search(line.text, 0, _LONGEST_LINE):
                 with suppress(ValueError):
@@ -75,9 +79,9 @@ class Recording:
 
 
 def _captured(match: re.Match[str]) -> str:
-    """The first group that took part in the match, as a pattern may have one in each branch."""
+    """Return the first group that took part in the match, as a pattern may have one in each branch."""
     return next(filter(None, match.groups() or [match[0]]), "")
 
 
-def _cut(text: str) -> str:
+def _truncated(text: str) -> str:
     return text[:_LONGEST_SHOWN] + "..."

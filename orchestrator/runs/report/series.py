@@ -8,6 +8,8 @@ _MOST_POINTS = 400
 
 
 class Point(NamedTuple):
+    """One or more neighbouring samples."""
+
     time: float
     value: float  # the mean of the samples that it stands for
     low: float
@@ -16,7 +18,7 @@ class Point(NamedTuple):
 
 
 class Series:
-    """When it is full, neighbours are merged. Each point keeps its extremes, so a spike never vanishes."""
+    """A curve of bounded size. When it is full, neighbours merge, and keep their extremes so that no spike vanishes."""
 
     def __init__(self) -> None:
         self.points: list[Point] = []
@@ -45,7 +47,7 @@ class Series:
 
     @property
     def mean(self) -> float:
-        """Over time: each sample stands for the time since the one before."""
+        """The mean over time, in which each sample stands for the time since the one before."""
         span = self.points[-1].time - self.points[0].time
         if span <= 0:
             return self.points[-1].value

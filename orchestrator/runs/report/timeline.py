@@ -14,6 +14,8 @@ from orchestrator.runs.status import retries_of
 
 
 class Activity(NamedTuple):
+    """How a kind of span counts in the account, and how the page explains it."""
+
     worth: Literal["useful", "overhead", "lost"]
     meaning: str
 
@@ -35,6 +37,8 @@ _UNBILLED = ("Pending", "Starting", "LaunchingMLInstances", "PreparingTrainingSt
 
 
 class TimelineSpan(NamedTuple):
+    """A period in which a node did one thing."""
+
     start: float
     end: float
     activity: str
@@ -65,7 +69,7 @@ def timelines(
 
 
 def _platform_marks(description: Description, has_agent: bool) -> Iterable[TimelineSpan]:
-    """Marks are spans whose end is not known yet."""
+    """Yield a mark, which is a span whose end is not known yet, for each of the platform's phases."""
     again, retries = False, retries_of(description)
     for phase in description.phases:
         again |= phase.name in _INTERRUPTIONS or phase in retries
@@ -79,6 +83,7 @@ def _platform_marks(description: Description, has_agent: bool) -> Iterable[Timel
 
 
 def _spans(marks: list[TimelineSpan], start: float, end: float) -> list[TimelineSpan]:
+    """End each mark where the next begins, and merge equal neighbours."""
     ordered = [
         TimelineSpan(start, 0, "waiting", billed=False),
         *sorted(marks, key=lambda mark: mark.start),
@@ -141,7 +146,7 @@ def _loaded_save(state: RunState, attempt: Attempt) -> float:
 
 
 def _overlay(spans: list[TimelineSpan], periods: Iterable[Period], activity: str) -> list[TimelineSpan]:
-    """Training that falls in one of the periods becomes this activity."""
+    """Return the spans, with any training that falls in one of the periods changed to this activity."""
     for start, end in periods:
         pieces = []
         for span in spans:

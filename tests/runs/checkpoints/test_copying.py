@@ -111,7 +111,7 @@ def test_uploads_of_which_none_is_complete_start_no_run(runs):
     old = runs.make("agent")
     old.delete(old.commit("step-1", step(1)).files["step-1/model"].key)
     launch = runs.launch("agent", old.name)
-    with pytest.raises(OrchestratorError, match="is whole"):
+    with pytest.raises(OrchestratorError, match="is complete"):
         runs.staged(launch)
     assert not RunFolder.named(launch.submission.name).path.exists()
 

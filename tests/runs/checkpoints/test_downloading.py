@@ -56,14 +56,14 @@ def test_an_incomplete_commit_gives_way_to_the_one_before(runs, sync, damage, tm
     made.put(key, damage) if damage else made.delete(key)
     (note,) = made.run.download(tmp_path, checkpoint=True)
     assert files_in(tmp_path / "checkpoint") == step(1)
-    assert note == "commit 2 (step-2) is not whole in the store, so this is commit 1 (step-1)"
+    assert note == "commit 2 (step-2) is not complete in the store, so this is commit 1 (step-1)"
 
 
 def test_damage_between_the_fingerprints_slices_is_found_in_an_upload(runs, tmp_path):
     made = runs.make("agent")
     key = made.commit("model", {"model": LARGE}).files["model"].key
     made.put(key, LARGE[:9000] + b"flip" + LARGE[9004:])
-    with pytest.raises(OrchestratorError, match=r"no committed checkpoint of \S+ is whole"):
+    with pytest.raises(OrchestratorError, match=r"no committed checkpoint of \S+ is complete"):
         made.run.download(tmp_path / "out", checkpoint=True)
     assert os.listdir(tmp_path / "out") == []
 
