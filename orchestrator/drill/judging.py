@@ -206,7 +206,10 @@ def _why_it_started_over(stored: list[str], plan: Plan, checkpoint: str | None, 
         )
     if checkpoint or not plan.resume_from:
         return f"The script saves checkpoints, yet {fault}. {_LOAD}"
-    return f"resume.from is {plan.resume_from}, which matched no complete checkpoint; the script writes {name_some(stored)}."
+    return (
+        f"resume.from is {plan.resume_from}, which matched no complete checkpoint; "
+        f"the script writes {name_some(stored)}."
+    )
 
 
 def _shows_detection(event: TypedEvent) -> bool:

@@ -109,7 +109,7 @@ def sync_links(facts: Facts, synced: ScriptRecord) -> CheckOutcome:
     is_copy = facts.stored[script.LINK] == facts.stored[script.KEPT]
     return (
         "observed",
-        f"a link is uploaded {'as a copy of value file' if is_copy else 'without the contents of value file'}",
+        f"a link is uploaded {'as a copy of its file' if is_copy else 'without the contents of its file'}",
     )
 
 

@@ -21,7 +21,7 @@ def completes(facts: Facts) -> CheckOutcome:
         last = f" (last seen {job.phases[-1].name}: {facts.quote(job.phases[-1].message)})" if job.phases else ""
         reason = facts.quote(error) + last.replace(": )", ")")
     else:
-        reason = f"stopped by {'value time limit' if job.stop_reason == 'max_runtime' else 'someone else'}"
+        reason = f"stopped by {'its time limit' if job.stop_reason == 'max_runtime' else 'someone else'}"
     return "differed", "; ".join(filter(None, [reason, phases]))
 
 
