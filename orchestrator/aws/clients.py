@@ -15,7 +15,9 @@ from orchestrator.aws.errors import explain
 from orchestrator.contract.errors import UsageError
 
 PARALLEL_CALLS = 16
-MAX_ATTEMPTS = 6
+MAX_ATTEMPTS = 8  # with botocore's backoff, about 35 s of throttling or 3 s of server errors
+MAX_ATTEMPTS_TO_CONNECT = 5
+MAX_OWN_ATTEMPTS = 6  # for what botocore does not retry
 # The lowest account-wide quotas of any region.
 LOG_CALLS_PER_SECOND = {"FilterLogEvents": 5, "GetLogEvents": 10, "DescribeLogStreams": 25}
 
@@ -53,11 +55,14 @@ class Aws:
             if key not in self._clients:
                 config = Config(
                     retries={"mode": "standard", "total_max_attempts": MAX_ATTEMPTS},
-                    connect_timeout=5,  # for each attempt, so a network that drops packets costs 30 s a call
+                    connect_timeout=6,  # for each attempt, so a network that drops packets costs 30 s a call
                     read_timeout=30,
                     max_pool_connections=2 * PARALLEL_CALLS,
                 )
-                self._clients[key] = Client(self.session.client(service, region_name=key[1], config=config))
+                client = self.session.client(service, region_name=key[1], config=config)
+                event = f"needs-retry.{client.meta.service_model.service_id.hyphenize()}"
+                client.meta.events.register_first(event, _give_up_when_offline)
+                self._clients[key] = Client(client)
             return self._clients[key]
 
 
@@ -92,7 +97,7 @@ def retrying(should_retry: Callable[[BaseException], bool]) -> tenacity.Retrying
     """Retry, with backoff and full jitter, an error that botocore does not retry itself."""
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(should_retry),
-        stop=tenacity.stop_after_attempt(MAX_ATTEMPTS),
+        stop=tenacity.stop_after_attempt(MAX_OWN_ATTEMPTS),
         wait=tenacity.wait_random_exponential(multiplier=0.25),
         reraise=True,
     )
@@ -107,6 +112,13 @@ def explained(action: str) -> Iterator[None]:
         if explanation := explain(error, action):
             raise explanation from error
         raise
+
+
+def _give_up_when_offline(attempts: int, caught_exception: Exception | None, **_: object) -> bool | None:
+    """Return False, which ends botocore's retries, so that a machine without a network hears of it at once."""
+    from botocore.exceptions import ConnectionError as NotConnectedError  # slow to import
+
+    return False if isinstance(caught_exception, NotConnectedError) and attempts >= MAX_ATTEMPTS_TO_CONNECT else None
 
 
 class _RateLimiter:

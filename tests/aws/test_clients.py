@@ -3,7 +3,7 @@ import os
 import pytest
 from botocore.compat import HAS_CRT
 
-from orchestrator.aws.clients import MAX_ATTEMPTS, Aws
+from orchestrator.aws.clients import MAX_ATTEMPTS, MAX_ATTEMPTS_TO_CONNECT, Aws
 from orchestrator.aws.errors import AwsError
 from orchestrator.contract.errors import UsageError
 from tests.support.aws.server import DENIED, DROPPED, EXPIRED, THROTTLED, Refusal
@@ -27,6 +27,14 @@ def test_retries_end_after_our_number_of_attempts_whatever_the_profile_says(acco
     with pytest.raises(AwsError, match="kept throttling"):
         list_jobs()
     assert len(account.server.calls) == MAX_ATTEMPTS
+
+
+def test_a_machine_without_a_network_gives_up_sooner():
+    client, sent = Aws("us-east-1").client("sagemaker"), []  # the endpoint is a closed port
+    client.meta.events.register("before-send", lambda **_: sent.append(1))
+    with pytest.raises(AwsError, match="could not be reached"):
+        client.list_training_jobs()
+    assert len(sent) == MAX_ATTEMPTS_TO_CONNECT < MAX_ATTEMPTS
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator import OrchestratorError, UsageError, attach, load_job, submit
 from orchestrator.aws import sdk
-from orchestrator.aws.clients import MAX_ATTEMPTS, Aws
+from orchestrator.aws.clients import MAX_ATTEMPTS, MAX_OWN_ATTEMPTS, Aws
 from orchestrator.aws.prices import hourly_price
 from orchestrator.backends import notes
 from orchestrator.backends.sagemaker import pools
@@ -74,7 +74,7 @@ def test_a_job_that_shows_late_after_a_lost_answer_is_still_known_as_ours(accoun
     account.server.fail("CreateTrainingJob", ANSWER_LOST, None, ANSWER_LOST)
     account.server.fail("DescribeTrainingJob", not_found, DROPPED, not_found)
     assert [submit(job()).name] == list(account.jobs)
-    account.server.fail("DescribeTrainingJob", *[not_found] * MAX_ATTEMPTS)
+    account.server.fail("DescribeTrainingJob", *[not_found] * MAX_OWN_ATTEMPTS)
     with pytest.raises(OrchestratorError, match=r"may have been created.*no such job shows yet"):
         submit(job())
 
