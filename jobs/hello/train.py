@@ -48,7 +48,7 @@ def main() -> None:
             model.zero_grad()
         if rank == 0:
             print(f"epoch {epoch} loss={loss.item():.3e}")
-            partial = args.checkpoint_dir / "last.partial"  # renamed when whole, so a kill cannot tear last.pt
+            partial = args.checkpoint_dir / "last.partial"  # renamed when complete, so last.pt is never partial
             torch.save({"model": model.state_dict(), "epoch": epoch}, partial)
             partial.replace(args.checkpoint_dir / "last.pt")
         time.sleep(args.pause)

@@ -121,7 +121,7 @@ class Leader:
         listed = await nodes.gather_best_effort(orders.StopWorkers(job_is_stopping=stopped), until_lost=completed)
         if not completed:
             if self._checkpoints:
-                with self._bugs.shown("put the checkpoints in order"):
+                with self._bugs.shown("roll back partial saves"):
                     await self._checkpoints.roll_back_partial_saves()
             listed |= await nodes.gather_best_effort(orders.CollectArtifacts(strict=False))
         models = {host: listed.get(host, ModelListing()) for host in topology.hosts}
