@@ -7,21 +7,30 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 from . import endings, fork_safety
 from .stacks import frames_from
-
-if TYPE_CHECKING:
-    from .connection import Probe
 
 C10D = "torch.distributed.distributed_c10d"
 _TRANSFERS = ("recv", "recv_into", "recvfrom", "recvfrom_into", "recvmsg", "send", "sendall", "sendmsg", "sendto")
 _COUNT_TRANSFERS_EVERY = 0.3
 
 
-def install(probe: "Probe") -> None:
+class Reporter(Protocol):
+    """What the hooks report to: the probe's connection."""
+
+    def report_torch(self) -> None: ...
+
+    def report_joining(self, arguments: Mapping[str, Any]) -> None: ...
+
+    def report_joined(self) -> None: ...
+
+    def report_reaped(self, result: tuple[int, int]) -> None: ...
+
+
+def install(probe: Reporter) -> None:
     when_torch_is_imported(lambda: _report_joining(probe))
     sys.exit = observed(sys.exit, before=lambda code=None: endings.note_exit(code))
     os.waitpid = observed(os.waitpid, after=probe.report_reaped)
@@ -113,7 +122,7 @@ class _ImportHook:
         return spec
 
 
-def _report_joining(probe: "Probe") -> None:
+def _report_joining(probe: Reporter) -> None:
     import inspect
 
     def wrap(init: Any) -> Any:
