@@ -40,9 +40,9 @@ def test_without_its_history_the_state_does_not_grow():
     state, sizes = RunState(keep_history=False), []
     tracemalloc.start()
     for _ in range(2):
-        for event in events(DATA) * 200:
+        for event in events(DATA) * 800:
             state.apply(event)
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 5000
+    assert sizes[1] - sizes[0] < 50_000  # any one list that grew would add over 100 kB
     assert state.final_verdicts["algo-1"].cause == "node-lost"
