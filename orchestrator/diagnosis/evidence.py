@@ -84,7 +84,7 @@ class RankState:
     still_for: float = 0.0  # seconds since one of its collectives was enqueued or completed
     idle_for: float | None = None  # seconds without CPU, disk, network, GPU work or output; None if not known
     call: str = ""  # the torch.distributed call that its main thread is in
-    blocked: bool = True  # false while its main thread runs Python, sleeps or waits for a lock
+    in_native_call: bool = True  # false once its main thread is seen to run Python, sleep or wait for a lock
     line: str = ""  # the user's own file and line
     detail: str = ""  # such as where its DataLoader worker is
     stack: list[str] = field(default_factory=list)  # innermost first

@@ -24,7 +24,7 @@ from orchestrator.diagnosis import exits
 from orchestrator.diagnosis.efficiency import StragglerDetector, no_process_group
 from orchestrator.diagnosis.evidence import RankState, blame, blame_nodes, who
 from orchestrator.diagnosis.launchers import launch_warnings, with_launcher_conflict
-from orchestrator.diagnosis.silence import MAX_HEARTBEAT_TIMEOUT, Contact, heartbeat_timeout
+from orchestrator.diagnosis.silence import MAX_HEARTBEAT_TIMEOUT, Contact, effective_timeout
 from orchestrator.diagnosis.size_mismatch import blame_size_mismatch
 from orchestrator.diagnosis.stalls import Stall, Strength, find_stall
 
@@ -61,14 +61,14 @@ class HangDetector:
     """Decides whether an attempt is running, done, crashed or hung. The leader makes one for each attempt."""
 
     def __init__(
-        self, world_size: int, hang_timeout: float | None, lost: Callable[[list[str]], Verdict], now: float
+        self, worker_count: int, hang_timeout: float | None, lost: Callable[[list[str]], Verdict], now: float
     ) -> None:
         """Start watching an attempt that begins at `now`.
 
-        `world_size` counts what our own torchrun starts; a script's launcher may make more ranks of each.
+        `worker_count` counts what our own torchrun starts; a script's launcher may make more ranks of each.
         `hang_timeout` is None if it is off, and `lost` gives the verdict on nodes that have gone quiet.
         """
-        self._world_size = world_size
+        self._worker_count = worker_count
         self._hang_timeout = hang_timeout
         self._lost = lost
         self._began = now
@@ -90,7 +90,7 @@ class HangDetector:
         result = self._judge(ranks, contacts, now)
         if result.verdict:
             result.verdict = with_launcher_conflict(result.verdict, ranks)
-        warnings = [*result.warnings, *launch_warnings(ranks, self._world_size // max(len(contacts), 1))]
+        warnings = [*result.warnings, *launch_warnings(ranks, self._worker_count // max(len(contacts), 1))]
         result.warnings = list(
             {warning.cause: warning for warning in warnings if warning.cause not in self._warned}.values()
         )
@@ -106,7 +106,7 @@ class HangDetector:
             self._suspect_from, self._proof = now, None
             return self._judge_silence([state for state in ranks if state.node not in quiet], quiet)
         without_ranks = contacts.keys() - {state.node for state in ranks}
-        if without_ranks or len(ranks) < self._world_size:
+        if without_ranks or len(ranks) < self._worker_count:
             return self._judge_start(without_ranks, now)
         result = (
             self._judge_teardown(ranks, now)
@@ -188,7 +188,7 @@ class HangDetector:
             return WatchResult()
         summary = f"{name_some(nodes)}: torchrun has started no rank in {format_duration(seconds)}"
         stall = Stall("suspicion", blame_nodes("rendezvous-timeout", nodes, summary), seconds)
-        if seconds < EXPECT_RANKS_AFTER + heartbeat_timeout(self._hang_timeout):
+        if seconds < EXPECT_RANKS_AFTER + effective_timeout(self._hang_timeout):
             return self._notify(stall)
         return WatchResult(verdict=stall.verdict, stall=stall)
 
@@ -198,7 +198,7 @@ class HangDetector:
         if not lingering:
             return WatchResult(done=True)
         self._all_finished_at = min(self._all_finished_at, now)
-        limit, seconds = heartbeat_timeout(self._hang_timeout), now - self._all_finished_at
+        limit, seconds = effective_timeout(self._hang_timeout), now - self._all_finished_at
         if all((state.idle_for or 0) >= limit for state in lingering) or seconds >= max(limit, MAX_HEARTBEAT_TIMEOUT):
             summary = f"{who(lingering)} hung on the way out, after the script had finished"
             return WatchResult(done=True, warnings=[blame("teardown-crash", lingering, summary)])
@@ -257,7 +257,7 @@ class HangDetector:
             return now - self._proof[1] >= PROOF_HOLDS_FOR
         timed = stall.strength == "suspicion" and stall.may_end and self._hang_timeout is not None
         least = END_POSSIBLE_WORK_AFTER if stall.may_be_work else 0
-        return timed and stall.seconds >= max(heartbeat_timeout(self._hang_timeout), least)
+        return timed and stall.seconds >= max(effective_timeout(self._hang_timeout), least)
 
     def _notify(self, stall: Stall) -> WatchResult:
         """Give a notice if one is due: of work once per attempt, and of a suspicion each time that it arises."""

@@ -55,7 +55,7 @@ class FailureCounts:
 
 
 @dataclass(frozen=True)
-class CheckProgress:
+class StopAndCheckProgress:
     """Stop the ranks, find `progress` and `checkpoint_loss`, and decide again."""
 
 
@@ -86,7 +86,7 @@ class Fail:
     reason: str
 
 
-Decision = CheckProgress | TryEarlierCheckpoint | TryTransports | Restart | Fail
+Decision = StopAndCheckProgress | TryEarlierCheckpoint | TryTransports | Restart | Fail
 
 
 def decide(failed: FailedAttempt, before: FailureCounts, plan: Plan) -> Decision:
@@ -95,7 +95,7 @@ def decide(failed: FailedAttempt, before: FailureCounts, plan: Plan) -> Decision
     if verdict.cause == "node-lost":
         return Fail(verdict, "a lost node cannot be restarted from inside the job")
     if progress is None:
-        return CheckProgress()
+        return StopAndCheckProgress()
     may_go_back = plan.checkpoint_guard and verdict.cause in _MAY_BE_THE_CHECKPOINT and not before.is_repeat(failed)
     if plan.restarts and may_go_back and failed.earlier_checkpoint is None:
         return TryEarlierCheckpoint()

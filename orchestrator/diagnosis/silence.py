@@ -34,11 +34,11 @@ class Contact:
         """Whether to give the node up. It gets longer while `ranks_work`, as only the agents' link may be down."""
         if self.closed:
             return self.is_out_of_reach
-        limit = heartbeat_timeout(hang_timeout)
+        limit = effective_timeout(hang_timeout)
         return self.silent_for >= (max(limit, MAX_HEARTBEAT_TIMEOUT) if ranks_work else limit)
 
 
-def heartbeat_timeout(hang_timeout: float | None) -> float:
+def effective_timeout(hang_timeout: float | None) -> float:
     return MAX_HEARTBEAT_TIMEOUT if hang_timeout is None else max(hang_timeout, MIN_HEARTBEAT_TIMEOUT)
 
 

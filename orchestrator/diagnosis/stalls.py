@@ -91,7 +91,7 @@ def find_stall(ranks: Sequence[RankState]) -> Stall | None:
         why_not_ended=""
         if is_certain
         else "The Flight Recorder does not have these collectives, so the job will not be ended for it.",
-        may_be_work=(on_gpu and not is_clear) or not any(state.blocked for state in waiting),
+        may_be_work=(on_gpu and not is_clear) or not any(state.in_native_call for state in waiting),
     )
 
 
@@ -110,7 +110,7 @@ def fold_stacks(ranks: Sequence[RankState]) -> list[str]:
 
 
 def _is_blocked_waiting(state: RankState) -> bool:
-    return state.waiting and state.blocked
+    return state.waiting and state.in_native_call
 
 
 def _waiters_among(stalled: Sequence[RankState], ranks: Sequence[RankState]) -> list[RankState]:
@@ -122,7 +122,7 @@ def _waiters_among(stalled: Sequence[RankState], ranks: Sequence[RankState]) -> 
         stalled = [state for state in stalled if state.call != _DESTROY or state.stuck_in()]
     # With no main thread blocked, a rank may poll its collective, or wait for it on another thread.
     in_collectives = [state for state in stalled if any(position.sender is None for position in state.stuck_in())]
-    return [state for state in stalled if state.blocked] or in_collectives
+    return [state for state in stalled if state.in_native_call] or in_collectives
 
 
 def _all_idle(ranks: Sequence[RankState]) -> Stall | None:
@@ -208,7 +208,7 @@ def _exited(stalled: Sequence[RankState], ranks: Sequence[RankState]) -> Verdict
     exited += [state for state in ranks if state.left and not state.cause and not state.working]
     if not exited:
         return None
-    among, blocked = RankIndex(exited), [state for state in stalled if state.blocked]
+    among, blocked = RankIndex(exited), [state for state in stalled if state.in_native_call]
     for operation in pending_operations(blocked):
         culprits = [state for state in operation.absent(among) if state.has_entered(operation.position) is False]
         if culprits and operation.position.sender is None:  # a receive may stay posted, with no one waiting for it

@@ -25,7 +25,7 @@ _POINT_TO_POINT = ("SEND", "RECV", "COALESCED")
 _UNEVEN = ("ALLTOALL", "ALLTOALL_BASE", "GATHER", "SCATTER")  # their sizes may differ between ranks
 
 
-class Call(NamedTuple):
+class LoggedCollective(NamedTuple):
     """One collective as a log describes it. What the log does not give is empty."""
 
     sequence: str
@@ -40,8 +40,8 @@ class Collectives:
     """The first collective that each rank was reported in, and the ranks that other ranks' errors name."""
 
     def __init__(self) -> None:
-        self.calls: dict[int, Call] = {}
-        self.quotes: dict[Call, str] = {}
+        self.calls: dict[int, LoggedCollective] = {}
+        self.quotes: dict[LoggedCollective, str] = {}
         self.absent: set[int] = set()  # named by another rank, or with nothing enqueued when the others gave up
         self.sharing_a_gpu: set[int] = set()
         self._other_model: dict[int, int] = {}  # each rank, and the first whose model differs from its own
@@ -50,9 +50,11 @@ class Collectives:
         if len(self.calls) + len(self.absent) + len(self.sharing_a_gpu) + len(self._other_model) > _MOST:
             return
         if rank is not None and (work := _WORK.search(text)) and work[2] not in _POINT_TO_POINT:
-            self._note(rank, Call(work[1] or "", work[2], "" if work[2] in _UNEVEN else work[3] or ""), text)
+            self._note(
+                rank, LoggedCollective(work[1] or "", work[2], "" if work[2] in _UNEVEN else work[3] or ""), text
+            )
         for named, sequence, operation, shape in _FINGERPRINT.findall(text):
-            self._note(int(named), Call(sequence, operation, shape), text)
+            self._note(int(named), LoggedCollective(sequence, operation, shape), text)
         if rank is not None and (counters := _COUNTERS.search(text)) and counters[1] == counters[2]:
             self.absent.add(rank)
         if absent := _ABSENT.search(text):
@@ -85,12 +87,12 @@ class Collectives:
             f"{name_ranks(ranks)} in {call}" + (f" of size {call.size}" if same_name else "") for call, ranks in groups
         )
 
-    def _note(self, rank: int, call: Call, text: str) -> None:
+    def _note(self, rank: int, call: LoggedCollective, text: str) -> None:
         if rank not in self.calls:
             self.calls[rank] = call
             self.quotes.setdefault(call, text[:400])
 
-    def _groups(self) -> dict[Call, list[int]]:
+    def _groups(self) -> dict[LoggedCollective, list[int]]:
         groups = defaultdict(list)
         for rank, call in self.calls.items():
             groups[call].append(rank)

@@ -47,7 +47,7 @@ _FACT = re.compile(
 )
 
 
-class Exit(NamedTuple):
+class ProcessExit(NamedTuple):
     """The failure of a process, as its launcher reports it."""
 
     origin: Origin
@@ -69,7 +69,7 @@ class _Launcher:
 
     node: str | None = None
     node_rank: int | None = None
-    exits: list[Exit] = field(default_factory=list)
+    exits: list[ProcessExit] = field(default_factory=list)
     ended_pids: set[int] = field(default_factory=set)  # those that it ended itself, after another had failed
     offsets: set[int] = field(default_factory=set)  # global rank less local rank
     highest_rank: int | None = None
@@ -86,7 +86,7 @@ class Launchers:
         self._offset_of_node: dict[str, int] = {}
         self._rank_of_pid: dict[tuple[str, int], tuple[int, int]] = {}  # the group's size, and the rank in it
 
-    def read(self, origin: Origin, text: str, position: int) -> list[Exit]:
+    def read(self, origin: Origin, text: str, position: int) -> list[ProcessExit]:
         """Note what a record says, and return the failures that it reports."""
         launcher = self._launchers[origin.launcher]
         if origin.rank is not None:
@@ -111,7 +111,7 @@ class Launchers:
         launcher = self._launchers[origin.launcher]
         return origin.node or (launcher.node if len(launcher.offsets) == 1 else None)
 
-    def exits(self, origin: Origin) -> list[Exit]:
+    def exits(self, origin: Origin) -> list[ProcessExit]:
         """Return the exits of the launcher that printed a record, or else of the only launcher that has any."""
         if own := self._launchers[origin.launcher].exits:
             return own
@@ -140,7 +140,7 @@ class Launchers:
             return launcher.highest_rank // per_node * per_node
         return None if launcher.offsets else 0
 
-    def _note(self, launcher: _Launcher, origin: Origin, fact: re.Match[str]) -> Exit | None:
+    def _note(self, launcher: _Launcher, origin: Origin, fact: re.Match[str]) -> ProcessExit | None:
         if fact["root"] or fact["host"] or fact["rank"] or fact["summary_code"]:
             return self._note_summary(launcher, origin, fact)
         if fact["ended_pid"] and len(launcher.ended_pids) < _MOST:
@@ -154,7 +154,7 @@ class Launchers:
             launcher.node_rank = int(fact["node_rank"])
         return _exit_in(origin, fact)
 
-    def _note_summary(self, launcher: _Launcher, origin: Origin, fact: re.Match[str]) -> Exit | None:
+    def _note_summary(self, launcher: _Launcher, origin: Origin, fact: re.Match[str]) -> ProcessExit | None:
         """Read one line of torchrun's summary of failures."""
         entry = launcher.entry or origin
         if fact["root"]:
@@ -171,7 +171,7 @@ class Launchers:
             first, launcher.entry, launcher.in_root_cause = launcher.in_root_cause, None, False
             code = int(fact["summary_code"])
             if code not in (-9, -15) or int(fact["summary_pid"]) not in launcher.ended_pids:
-                return Exit(entry, code, first)
+                return ProcessExit(entry, code, first)
         return None
 
     def _note_world(self, text: str) -> None:
@@ -186,24 +186,26 @@ class Launchers:
             offset += size
 
 
-def _exit_in(origin: Origin, fact: re.Match[str]) -> Exit | None:
+def _exit_in(origin: Origin, fact: re.Match[str]) -> ProcessExit | None:
     if fact["first_code"]:
-        return Exit(origin._replace(local_rank=int(fact["first_local"])), int(fact["first_code"]), first=True)
+        return ProcessExit(origin._replace(local_rank=int(fact["first_local"])), int(fact["first_code"]), first=True)
     if fact["spawned"]:
         code = -_SIGNALS.get(fact["spawned_signal"], -1)
-        return Exit(origin._replace(local_rank=int(fact["spawned"])), code, first=True)
+        return ProcessExit(origin._replace(local_rank=int(fact["spawned"])), code, first=True)
     if fact["mpi"]:
-        return Exit(origin._replace(rank=int(fact["mpi_rank"]), node=fact["mpi_node"]), -int(fact["mpi"]), first=True)
+        return ProcessExit(
+            origin._replace(rank=int(fact["mpi_rank"]), node=fact["mpi_node"]), -int(fact["mpi"]), first=True
+        )
     if fact["crashed"]:
-        return Exit(origin._replace(rank=int(fact["crashed"])), int(fact["crash_code"]), first=True)
+        return ProcessExit(origin._replace(rank=int(fact["crashed"])), int(fact["crash_code"]), first=True)
     if fact["slurm"]:
-        return Exit(origin._replace(node=fact["slurm_node"]), -_SLURM_SIGNALS[fact["slurm"]])
+        return ProcessExit(origin._replace(node=fact["slurm_node"]), -_SLURM_SIGNALS[fact["slurm"]])
     if fact["code"]:
-        return Exit(origin, int(fact["code"]))
+        return ProcessExit(origin, int(fact["code"]))
     if fact["terminated"]:
-        return Exit(origin, -_SIGNALS["TERM"])
+        return ProcessExit(origin, -_SIGNALS["TERM"])
     if fact["signal"] or fact["killed"]:
-        return Exit(origin, -_SIGNALS.get(fact["signal"] or "KILL", -1))
+        return ProcessExit(origin, -_SIGNALS.get(fact["signal"] or "KILL", -1))
     return None
 
 

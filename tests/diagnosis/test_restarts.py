@@ -24,7 +24,7 @@ class Job:
 
     def decide(self, failed, progress=NO_PROGRESS, earlier_checkpoint="", transport_changed=False):
         answers = {
-            restarts.CheckProgress(): {"progress": progress},
+            restarts.StopAndCheckProgress(): {"progress": progress},
             restarts.TryEarlierCheckpoint(): {"earlier_checkpoint": earlier_checkpoint},
             restarts.TryTransports(): {"transport_changed": transport_changed},
         }
@@ -109,14 +109,14 @@ def test_the_checkpoint_before_is_tried_once_even_after_an_error_that_is_not_res
     job, failed = Job(restarts=2), FailedAttempt(Verdict("user-exception", "s"), "t.py:3")
     assert job.decide(failed, earlier_checkpoint="step 1 is tried").reason == "step 1 is tried"
     assert isinstance(job.decide(failed, earlier_checkpoint="step 0 is tried"), Fail)
-    assert job.asked == [restarts.CheckProgress]
+    assert job.asked == [restarts.StopAndCheckProgress]
 
 
 def test_another_transport_is_worth_a_restart_unless_restarts_are_off():
     failed = FailedAttempt(Verdict("p2p-failure", "s"), suspects_transport=True)
     assert Job(restarts=1).decide(failed, transport_changed=True).reason == "another transport works"
     job = Job(restarts=0)
-    assert isinstance(job.decide(failed, transport_changed=True), Fail) and job.asked == [restarts.CheckProgress]
+    assert isinstance(job.decide(failed, transport_changed=True), Fail) and job.asked == [restarts.StopAndCheckProgress]
 
 
 def test_no_restart_starts_from_nothing_after_the_checkpoints_were_lost():

@@ -73,8 +73,8 @@ def posted(number, peer, **facts):
 
 def test_a_receive_makes_a_waiter_only_of_a_rank_that_is_blocked():
     assert judged([posted(0, 1), rank(1), rank(2)]) == ("suspicion", "rank-stalled", [1])
-    assert judged([posted(0, 1, blocked=False), rank(1)])[0] == "idle"
-    assert judged([posted(0, 1, blocked=False), *waiting([1, 2, 3])]) == ("suspicion", "rank-stalled", [0])
+    assert judged([posted(0, 1, in_native_call=False), rank(1)])[0] == "idle"
+    assert judged([posted(0, 1, in_native_call=False), *waiting([1, 2, 3])]) == ("suspicion", "rank-stalled", [0])
 
 
 def test_a_peer_that_has_left_is_no_proof_and_may_have_sent_already():

@@ -18,7 +18,7 @@ from typing import Any
 from orchestrator.contract.checkpoints import SavedFile
 from orchestrator.contract.layout import IGNORED_SUFFIX, MARKER_SUFFIXES, STATE_FOLDER
 from orchestrator.contract.names import name_some
-from orchestrator.diagnosis.silence import heartbeat_timeout
+from orchestrator.diagnosis.silence import effective_timeout
 from orchestrator.node.checkpoints.backups import Backups
 from orchestrator.node.checkpoints.filenames import is_log, step_of
 from orchestrator.node.checkpoints.folder import CheckpointFolder
@@ -167,7 +167,7 @@ class FolderRestorer:
 
     async def _fetch_from(self, host: str, wanted: list[tuple[str, SavedFile]]) -> None:
         """Fetch files from one node. Retries outlast the heartbeat timeout, so that a dead source gets the blame."""
-        deadline = time.monotonic() + heartbeat_timeout(self._attempt.hang_timeout) + 10
+        deadline = time.monotonic() + effective_timeout(self._attempt.hang_timeout) + 10
         while wanted:
             count = len(wanted)
             try:
@@ -182,7 +182,7 @@ class FolderRestorer:
                     wanted.pop()
                     continue
                 if len(wanted) < count:
-                    deadline = time.monotonic() + heartbeat_timeout(self._attempt.hang_timeout) + 10
+                    deadline = time.monotonic() + effective_timeout(self._attempt.hang_timeout) + 10
                 full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
                 if full or isinstance(error, transfer.OutsideFolder) or time.monotonic() > deadline:
                     what = f"cannot fetch {wanted[-1][0]} from {host}: {wire.describe(error)}"

@@ -121,7 +121,7 @@ class TrainingLoop:
         verdict, resume_policy = failed.verdict, self._resume_policy
         while True:
             match decision := restarts.decide(failed, self._counts, self._plan):
-                case restarts.CheckProgress():
+                case restarts.StopAndCheckProgress():
                     await self._nodes.gather(orders.StopWorkers())
                     progress = await resume_policy.choose_next()
                     failed = replace(failed, progress=progress, checkpoint_loss=resume_policy.loss(verdict))

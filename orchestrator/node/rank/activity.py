@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.node.rank.sockets import Traffic
+from orchestrator.node.rank.tcp_traffic import Traffic
 from orchestrator.node.system.processes import open_files, read_stat
 
 # These poll or spin whether or not the rank gets anywhere.

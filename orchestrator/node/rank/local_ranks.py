@@ -56,11 +56,11 @@ class LocalRanks:
     def states(self) -> list[RankState]:
         return self.group.states() if self.group else []
 
-    def start_standby(self, attempt_number: int, in_idle_time: bool = False) -> Torchrun:
+    def start_standby(self, attempt_number: int, low_priority: bool = False) -> Torchrun:
         """Return the standby torchrun, which is started if there is none."""
         if not self._standby or self._standby.child.exited.done():
             environment = self._environment(attempt_number, 0)
-            self._standby = Torchrun(self._config, self._processes, self._console, environment, in_idle_time)
+            self._standby = Torchrun(self._config, self._processes, self._console, environment, low_priority)
         return self._standby
 
     def note_servers(self) -> None:
@@ -78,7 +78,7 @@ class LocalRanks:
             # Not sooner, or its imports would compete with those of the ranks.
             settled = group.stepping or self._clock.now() - began > _STANDBY_AT_THE_LATEST
             if settled and self._config.plan.restarts and not self._standby:
-                self.start_standby(attempt.number, in_idle_time=True)
+                self.start_standby(attempt.number, low_priority=True)
 
     async def test_transport(self, backend: str, attempt: AttemptConfig) -> list[TransportTestResult]:
         """Run a test all-reduce until it ends, fails or stops moving, and return how far each local rank got."""

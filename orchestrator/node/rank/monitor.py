@@ -153,7 +153,7 @@ class ProcessMonitor:
         if "ended" in message:
             self.ending, self._reading, self._active_at = message, None, None
             self._note_stack([Frame(*frame) for frame in message.get("stack", ())])
-            self._state.call, self._state.blocked = "", True
+            self._state.call, self._state.in_native_call = "", True
             self._state.finished = message["final"] and "stack" not in message
             if chain := message.get("raised"):
                 lines = [*(frame.file for frame in self._frames[:1]), *map(self._redact, chain)]
@@ -218,7 +218,7 @@ class ProcessMonitor:
         state = self._state
         # A native `wait` with nothing recorded may be another library's, whose threads do the work.
         in_call = state.call not in ("", "wait")
-        waiting = state.blocked and state.waiting and (in_call or bool(state.stuck_in()) or state.pending)
+        waiting = state.in_native_call and state.waiting and (in_call or bool(state.stuck_in()) or state.pending)
         on_nccl = state.backend == "nccl"
         spins = state.waits_on_gpu or (on_nccl and in_call)
         flags = {"in_call": in_call, "waiting": waiting, "on_nccl": on_nccl, "spins": spins}
@@ -257,8 +257,8 @@ class ProcessMonitor:
         if self.still_for < STALLED_AFTER - 1 or (state.positions is not None and not self._positions_are_stale):
             return False
         # On NCCL, the counters cannot be trusted to show a send or a receive.
-        may_wait = state.pending or (state.backend == "nccl" and state.blocked and bool(self._frames))
-        return inspect or (may_wait and (state.blocked or not state.working))
+        may_wait = state.pending or (state.backend == "nccl" and state.in_native_call and bool(self._frames))
+        return inspect or (may_wait and (state.in_native_call or not state.working))
 
     def _position(self, values: dict[str, Any]) -> Position:
         line = users_line([Frame(*frame) for frame in values.pop("stack", ())], self._folder)
@@ -295,7 +295,7 @@ class ProcessMonitor:
             self._counters, self._moved_at = counters, self._clock.now()
             self._reading = self._active_at = self._state.positions = None
             self._dumped = self._runs_python = False
-            self._state.call, self._state.blocked = "", True
+            self._state.call, self._state.in_native_call = "", True
             self._note_stack([])
 
     def _note_main_thread(self, answer: dict[str, Any]) -> None:
@@ -312,9 +312,9 @@ class ProcessMonitor:
         is_held = answer.get("held_for") is None or answer["held_for"] >= _BLOCKED_AFTER
         joining, may_wait = joining_call(frames), may_wait_for_ranks(frames, names)
         self._runs_python = may_wait and (has_run or not is_held) and not joining
-        state.blocked = bool(joining) or (is_held and may_wait)
+        state.in_native_call = bool(joining) or (is_held and may_wait)
         facts = {"recorded": state.recorded, "has_sent": self._has_sent}
-        state.call = joining or (blocking_call(frames, names, state.backend, **facts) if state.blocked else "")
+        state.call = joining or (blocking_call(frames, names, state.backend, **facts) if state.in_native_call else "")
 
     def _note_stack(self, frames: list[Frame]) -> None:
         """Store the main thread's stack. A changed stack counts as activity."""

@@ -13,7 +13,7 @@ from orchestrator.node.log.console import Console
 from orchestrator.node.rank.activity import ActivityCounters, read_activity
 from orchestrator.node.rank.command import site_folder
 from orchestrator.node.rank.monitor import READ_ACTIVITY_AFTER, ProcessMonitor
-from orchestrator.node.rank.sockets import read_traffic
+from orchestrator.node.rank.tcp_traffic import read_traffic
 from orchestrator.node.rank.unwatched import why_unwatched
 from orchestrator.node.rank.worker import Worker
 from orchestrator.node.system import hardware

@@ -15,7 +15,7 @@ from orchestrator.node.system.programs import place_script
 class Torchrun:
     """A torchrun process that starts early, imports torch, and waits for `start_ranks`.
 
-    With `standby`, it imports at the lowest priority, so as not to slow the ranks that are running.
+    With `low_priority`, it imports at the lowest priority, so as not to slow the ranks that are running.
     """
 
     def __init__(
@@ -24,13 +24,13 @@ class Torchrun:
         processes: ProcessManager,
         console: Console,
         environment: dict[str, str],
-        standby: bool,
+        low_priority: bool,
     ) -> None:
         self._config = config
         script = config.scratch / "preloader.py"
         if not script.exists():
             place_script(script.name, config.scratch)
-        command = [sys.executable, str(script), *(["--standby"] if standby else [])]
+        command = [sys.executable, str(script), *(["--low-priority"] if low_priority else [])]
         self.child = processes.start(command, environment, config.scratch, stdin=subprocess.PIPE)
         self.relay = OutputRelay(console, "torchrun", [self.child.output])
 

@@ -1,6 +1,6 @@
 """Imports torchrun ahead of time, while the agent does other things, and runs it once its settings arrive.
 
-The settings are one line of JSON, on stdin or on the file descriptor that is given as the argument. With `--standby`
+The settings are one line of JSON, on stdin or on the file descriptor that is given as the argument. With `--low-priority`
 the process is for a restart that may never come, and imports only while a core is free. This file stands alone.
 """
 
@@ -19,8 +19,8 @@ _LOWEST_PRIORITY = 19
 
 
 def main() -> None:
-    if sys.argv[1:] == ["--standby"]:
-        line = _wait_as_standby()
+    if sys.argv[1:] == ["--low-priority"]:
+        line = _wait_at_low_priority()
     else:
         _import_torchrun()
         with open(int(sys.argv[1]) if sys.argv[1:] else os.dup(0)) as source:
@@ -45,7 +45,7 @@ def _import_torchrun() -> Any:
     return torchrun
 
 
-def _wait_as_standby() -> str:
+def _wait_at_low_priority() -> str:
     """Import torchrun at the lowest priority, and return the line of settings when it comes."""
 
     def import_in_idle_time() -> None:
