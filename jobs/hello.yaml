@@ -1,4 +1,4 @@
-# Plain DistributedDataParallel on two nodes, done in seconds.
+# Plain DistributedDataParallel on two nodes of one rank each, done in seconds.
 name: hello
 source: hello/
 instance: ml.m5.large

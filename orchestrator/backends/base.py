@@ -102,8 +102,8 @@ class CheckpointStore(Protocol):
 class Backend(Protocol):
     """Starts and reads training jobs, on SageMaker or on this machine.
 
-    A backend deals in single jobs, never in runs of several. Every `name` is one job's name, and a name that the
-    backend does not know raises NoSuchRunError.
+    A backend deals in single jobs, and `runs/jobs.py` makes a run of them. Every `name` is one job's name, and a name
+    that the backend does not know raises NoSuchRunError.
     """
 
     def resolve(self, job: "Job", *, dry_run: bool, progress: Progress) -> "Target":

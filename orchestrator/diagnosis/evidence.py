@@ -58,7 +58,11 @@ class Position:
 
 @dataclass
 class RankState:
-    """A snapshot of one rank."""
+    """A snapshot of one rank.
+
+    If rank 3 sleeps while the others are in all_reduce, they are `waiting` and `in_native_call`, and it is neither.
+    None of them is `working`.
+    """
 
     rank: int
     node: str

@@ -1,4 +1,4 @@
-"""Follows one attempt over time, and decides when to report a stall and when to end the attempt.
+"""Follows one attempt over time, and decides how it ends: finished, crashed, with a lost node, or hung.
 
 Start at `HangDetector._judge`, which picks the case that applies. For a stall, what happens depends on its strength
 (see `stalls.Strength`):

@@ -15,8 +15,8 @@ class Weight(IntEnum):
     SECONDARY = 4  # another process went away, and its error is the first cause
     ENDING = 5  # how the job ended: a signal or a timeout, which an earlier error may explain
     EXCEPTION = 6  # an exception that no phrase describes
-    LIKELY = 7
-    PROOF = 8
+    LIKELY = 7  # it names a cause, but other causes can print it too
+    PROOF = 8  # only this cause prints it
 
 
 _PROOF = {

@@ -54,7 +54,7 @@ class RestoreCheckpoint(Order[FolderSnapshot]):
     needed_saves: list[int]  # the part of that which will do if the disk has no room for all
     quarantine: list[str]  # files to move out of the script's sight
     prune: list[str] = field(default_factory=list)  # files to delete, as the script has done on another node
-    for_training: bool = False  # an attempt follows
+    for_training: bool = False  # an attempt follows, so start the standby, and stash what the last one saved
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Follower:
         blame_lost: Callable[[list[str], bool], Verdict],
     ) -> None:
         self.report = NodeReport()
-        self.send_now: Callable[[], None] = lambda: None  # sends the report, over whatever connection there is
+        self.send_now: Callable[[], None] = lambda: None  # sends the report; `session.py` sets it
         self._config = config
         self._work = work
         self._console = console
@@ -74,7 +74,7 @@ class Follower:
         self._heard_at = clock.now()
         self._leader_closed = False
         self._link_error: BaseException = EOFError()
-        work.on_change = self._wakeup.set
+        work.on_change = self._wakeup.set  # so that a rank's exit is reported at once, not at the next heartbeat
 
     def on_message(self, order: NumberedOrder | None) -> None:
         """Take in the leader's order, or with None its heartbeat."""

@@ -46,7 +46,7 @@ class NodeWork:
     def __init__(
         self, config: NodeConfig, processes: ProcessManager, console: Console, clock: Clock, connector: wire.Connector
     ) -> None:
-        self.on_change: Callable[[], None] = lambda: None  # called when a rank has ended
+        self.on_change: Callable[[], None] = lambda: None  # called when a rank has ended; the Follower sets it
         self.checkpoints = NodeCheckpoints(config, processes, console, connector)
         self.checkpoints.is_too_late = lambda: clock.now() > (self._stop_deadline or math.inf) + _UPLOAD_GRACE
         self.local_ranks = LocalRanks(config, processes, console, clock, self._environment, self._note_ending)
@@ -107,7 +107,7 @@ class NodeWork:
         return await self.checkpoints.answer(call)
 
     def ranks(self, inspect: bool) -> list[RankState]:
-        """Return the ranks' latest states. With `inspect`, the next ones have their stacks too."""
+        """Pass the leader's `inspect` on to the sampler, and return the ranks' latest states."""
         if self.local_ranks.group:
             self.local_ranks.group.inspect = inspect
         return self.local_ranks.states()

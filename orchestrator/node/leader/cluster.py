@@ -22,7 +22,7 @@ class Member:
     report: NodeReport = field(default_factory=NodeReport)  # its last, which may be about an earlier order
     heard_at: float | None = None  # None until it has joined
     closed: bool = False  # its agent has hung up, and listens no more
-    send_now: Callable[[], None] = lambda: None  # sends it `order`, over whatever connection there is
+    send_now: Callable[[], None] = lambda: None  # sends it `order`; `session.py` sets it for each connection
 
     @property
     def current(self) -> NodeReport:

@@ -92,7 +92,7 @@ class TrainingLoop:
             await cluster.wakeup.wait(result.check_again_in)
 
     async def _after_failure(self, result: WatchResult, verdict: Verdict, seconds: float) -> restarts.Restart:
-        """Return the policy's decision to restart, with the checkpoint chosen, or raise JobFailure."""
+        """Stop the ranks, choose the next checkpoint and return the decision to restart, or raise JobFailure."""
         ranks = self._nodes.cluster.ranks()
         stalled = result.stall.lost_seconds if result.stall else 0
         failed = restarts.FailedAttempt(

@@ -12,6 +12,17 @@ one of those that joins a process group: the command itself, or the trainers bel
 launcher. The *probe* (scripts/probe/) is a thread in each Python process of a worker. Parents and probes report to the
 agent over a Unix socket. A *standby* is a torchrun that has imported torch and waits for the next attempt.
 
+torchrun sets RANK, LOCAL_RANK and WORLD_SIZE. Everything else passes through a temporary folder for each attempt, which
+the parent and the probe find as the one that they were copied to:
+
+    File                    Written by          Read by
+    agent (the socket)      parents, probes     worker_group.py
+    command                 command.py          each parent, which runs it
+    settings.json, site/    command.py          each probe; site/ is its code, and is on PYTHONPATH
+    stdout-N, stderr-N      worker N            worker_group.py, which relays these FIFOs to the log
+    stacks-PID              that process        monitor.py, when the probe cannot answer
+    hold-PID                stopping.py         that process's probe, which waits at exit while it is there
+
 To follow a start, read `local_ranks.py`, `worker_group.py`, `command.py`, `torchrun.py` and then the scripts.
 
 To follow a hang, read `sampling.py`, which polls once a second, and `monitor.py`, which turns a probe's answers into a

@@ -286,11 +286,14 @@ class ProcessMonitor:
 
     def _note_status(self, status: dict[str, Any]) -> None:
         """Take the probe's status. If the counters have moved, forget all that was read while they stood still."""
-        counters, self._state.unwatched = status.pop("counters"), status.pop("why_unrecorded")
-        if port := status.pop("store_port"):
+        state, counters = self._state, status["counters"]
+        state.backend, state.group_size, state.groups = status["backend"], status["group_size"], status["groups"]
+        state.recorded, state.unwatched = status["recorded"], status["why_unrecorded"]
+        state.completed, state.pending = status["completed"], status["pending"]
+        state.looks, state.waits = status["looks"], status["waits"]
+        if port := status["store_port"]:
             self.rank_info = replace(self.rank_info, store_port=port)
-        self._has_sent = status.pop("has_sent")
-        vars(self._state).update(status)
+        self._has_sent = status["has_sent"]
         if counters != self._counters:
             self._counters, self._moved_at = counters, self._clock.now()
             self._reading = self._active_at = self._state.positions = None

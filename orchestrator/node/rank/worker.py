@@ -1,4 +1,4 @@
-"""One run of the `train` command, and the ranks within it. It is what torchrun calls a worker.
+"""One run of the `train` command, and the ranks within it. torchrun starts one for each local rank.
 
 Mostly the command is the rank. But it may be a shell script with a trainer among other programs, or start a launcher
 with many ranks. So every Python process in it has a probe, and the ranks are those that join a process group.
