@@ -80,13 +80,14 @@ class Console:
         self.print_verdict("verdict", verdict)
         self._printed_verdict = None
         self.info(f"{'restarting' if restart else 'not restarting'}: {reason}")
+        reason = self.redact(reason)  # it may quote a second failure
         self.event(
             "verdict", verdict=verdict.to_dict(), restart=restart, reason=reason, stalled_seconds=stalled_seconds
         )
 
     def event(self, kind: str, **data: Any) -> None:
         """Write an event to stdout, and append it to `event_file` if that is set."""
-        if data.get("verdict"):  # the only free text in an event
+        if data.get("verdict"):
             data["verdict"] = self.secrets.redact_verdict(Verdict.from_dict(data["verdict"])).to_dict()
         with self._changed:
             line = Event(kind, self.run, self.node, self._attempt, self._sequence, time.time(), data).to_line()

@@ -97,6 +97,7 @@ def test_a_verdict_is_redacted_before_it_is_shortened(tmp_path):
         console = Console("run", file.fileno())
         console.hide([SECRET])
         console.warn(verdict)
+        console.log_verdict(verdict, restart=False, reason=f"then {SECRET}")
         Outcome("failed", verdict).declare(layout := Layout(tmp_path), console)
         console.flush()
     for text in (log.read_text(), layout.failure.read_text()):
