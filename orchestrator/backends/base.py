@@ -69,12 +69,16 @@ class Tail:
     without: str = ""  # a backend may leave out the lines that hold this text
 
 
+ReviewCode = Literal["price-unread", "quota-unread", "quota-missing"]
+
+
 @dataclass(frozen=True)
 class Review:
     """The outcome of the checks that come before any money is spent."""
 
     warnings: list[str] = field(default_factory=list)
     dollars_per_hour: float | None = None  # on demand, for all nodes
+    by_code: dict[ReviewCode, str] = field(default_factory=dict)  # the warnings that `doctor --job` must tell apart
 
 
 class CheckpointStore(Protocol):

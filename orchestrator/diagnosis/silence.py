@@ -39,6 +39,7 @@ class Contact:
 
 
 def effective_timeout(hang_timeout: float | None) -> float:
+    """Return `hang_timeout` as it is applied: never under the minimum, and the maximum where it is off."""
     return MAX_HEARTBEAT_TIMEOUT if hang_timeout is None else max(hang_timeout, MIN_HEARTBEAT_TIMEOUT)
 
 

@@ -123,7 +123,7 @@ def test_all_holds_for_a_healthy_job():
 FALLBACK = {"verdict": Verdict("transport-fallback", "THE JOB NOW RUNS WITH NCCL_P2P_DISABLE=1").to_dict()}
 DIFFERENCES = [
     ("price", "no training price", with_facts(review=Review())),
-    ("quota", "not found", with_facts(review=Review(['the quota "x" was not found, so it could not be checked'], 4))),
+    ("quota", "not found", with_facts(review=Review([], 4, {"quota-missing": 'the quota "x" was not found'}))),
     ("image", "no boto3", lambda world: world.change("machine", boto3=False)),
     ("contract files", "algo-3", lambda world: world.change("contract", "algo-2", hosts=["algo-1", "algo-3"])),
     ("contract files", "type None", lambda world: world.change("contract", instance=None)),
@@ -182,7 +182,7 @@ def test_a_difference_marks_its_own_row_and_changes_no_other(subject, words, pla
         (setting(lost=lambda node, text: node == "algo-2"), ["logs"]),
         (with_facts(files={}, errors={"download": "access denied"}, collected=False), []),
         (with_facts(stored={}, errors={"store": "access denied"}), []),
-        (with_facts(review=Review(["the price is not known: denied", "the quotas could not be checked"])), []),
+        (with_facts(review=Review(by_code={"price-unread": "denied", "quota-unread": "denied"})), []),
         (with_facts(metrics={}), []),
         (lambda world: world.change("machine", efa_devices=0), []),
         (lambda world: world.reword("NCCL INFO", "nothing"), []),

@@ -13,7 +13,7 @@ from orchestrator.aws.errors import AwsError
 from orchestrator.aws.prices import hourly_price
 from orchestrator.aws.s3 import bucket_region, list_objects, siblings_of, split_uri
 from orchestrator.backends import notes
-from orchestrator.backends.base import Review
+from orchestrator.backends.base import Review, ReviewCode
 from orchestrator.backends.sagemaker.description import Fleet, fleet_choices, fleet_of
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.names import name_some
@@ -22,11 +22,15 @@ if TYPE_CHECKING:
     from orchestrator.job.request.submission import Submission
 
 
+_QUOTAS = "the quotas"
+
+
 class ReviewNote(NamedTuple):
     """A problem that a check found. It stops the submission if it `blocks`, and is otherwise a warning."""
 
     text: str
     blocks: bool = True
+    code: ReviewCode | None = None
 
 
 def review(aws: Aws, submission: "Submission") -> Review:
@@ -35,7 +39,7 @@ def review(aws: Aws, submission: "Submission") -> Review:
     checks: dict[str, Callable[[], Iterator[ReviewNote]]] = {
         f"the bucket {output_bucket}": partial(check_bucket, aws, output_bucket, "the job's bucket"),
         "the image": partial(check_image, aws, request["AlgorithmSpecification"].get("TrainingImage", ""), request),
-        "the quotas": partial(check_quotas, aws, request),
+        _QUOTAS: partial(check_quotas, aws, request),
     }
     to_upload = {upload.channel for upload in submission.uploads}
     for channel in request.get("InputDataConfig", []):
@@ -48,11 +52,13 @@ def review(aws: Aws, submission: "Submission") -> Review:
         findings = [finding for found in pool.map(_run, checks.items()) for finding in found]
     if problems := [finding.text for finding in findings if finding.blocks]:
         raise OrchestratorError("\n".join(problems))
-    warnings = [finding.text for finding in findings]
+    dollars_per_hour = None
     try:
-        return Review(warnings, price.result())
+        dollars_per_hour = price.result()
     except AwsError as error:
-        return Review([*warnings, f"the price is not known: {error.brief}"])
+        findings.append(ReviewNote(f"the price is not known: {error.brief}", blocks=False, code="price-unread"))
+    by_code = {finding.code: finding.text for finding in reversed(findings) if finding.code}
+    return Review([finding.text for finding in findings], dollars_per_hour, by_code)
 
 
 def price_of(aws: Aws, fleet: Fleet) -> float | None:
@@ -154,7 +160,8 @@ def check_quotas(aws: Aws, request: dict[str, Any]) -> Iterator[ReviewNote]:
     )
     for name in (quotas.instance_quota_name(instance, spot) for fleet in fleets for instance in fleet):
         if name not in limits:
-            yield ReviewNote(f'the quota "{name}" was not found, so it could not be checked', blocks=False)
+            text = f'the quota "{name}" was not found, so it could not be checked'
+            yield ReviewNote(text, blocks=False, code="quota-missing")
     for text in shortfalls(run_time):
         yield ReviewNote(f"{text}, or shorten `max_runtime`")
     for text in shortfalls(pools):
@@ -168,4 +175,5 @@ def _run(check: tuple[str, Callable[[], Iterator[ReviewNote]]]) -> list[ReviewNo
     except AwsError as error:
         if error.kind == "credentials":
             raise
-        return [ReviewNote(f"{subject} could not be checked: {error.brief}", blocks=False)]
+        text = f"{subject} could not be checked: {error.brief}"
+        return [ReviewNote(text, blocks=False, code="quota-unread" if subject == _QUOTAS else None)]

@@ -30,7 +30,7 @@ def price(facts: Facts) -> CheckOutcome:
         return "not checked", "the checks before the job refused it"
     if facts.review.dollars_per_hour is not None:
         return "held", f"the Pricing API gives ${facts.review.dollars_per_hour:,.2f} an hour for both nodes"
-    if warning := next((text for text in facts.review.warnings if text.startswith("the price")), None):
+    if warning := facts.review.by_code.get("price-unread"):
         return "not checked", facts.quote(warning)
     if facts.region.startswith(("us-gov-", "cn-")):
         return "not checked", "no price in dollars can be had for this region"
@@ -40,8 +40,10 @@ def price(facts: Facts) -> CheckOutcome:
 def quota(facts: Facts) -> CheckOutcome:
     if not facts.review:
         return "not checked", "the checks before the job refused it"
-    if warning := next((text for text in facts.review.warnings if text.startswith("the quota")), None):
-        return "differed" if "was not found" in warning else "not checked", facts.quote(warning)
+    if warning := facts.review.by_code.get("quota-missing"):
+        return "differed", facts.quote(warning)
+    if warning := facts.review.by_code.get("quota-unread"):
+        return "not checked", facts.quote(warning)
     return "held", f"Service Quotas lists {facts.instance} under the expected name"
 
 

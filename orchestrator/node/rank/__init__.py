@@ -21,7 +21,7 @@ the parent and the probe find as the one that they were copied to:
     settings.json, site/    command.py          each probe; site/ is its code, and is on PYTHONPATH
     stdout-N, stderr-N      worker N            worker_group.py, which relays these FIFOs to the log
     stacks-PID              that process        monitor.py, when the probe cannot answer
-    hold-PID                stopping.py         that process's probe, which waits at exit while it is there
+    hold-PID                stopping.py         the probe of a user's launcher, which waits while ranks still save
 
 To follow a start, read `local_ranks.py`, `worker_group.py`, `command.py`, `torchrun.py` and then the scripts.
 

@@ -1,7 +1,8 @@
 """Imports torchrun ahead of time, while the agent does other things, and runs it once its settings arrive.
 
-The settings are one line of JSON, on stdin or on the file descriptor that is given as the argument. With `--low-priority`
-the process is for a restart that may never come, and imports only while a core is free. This file stands alone.
+The settings are one line of JSON, on stdin or on the file descriptor that is given as the argument. With
+`--low-priority` the process is for a restart that may never come, and imports only while a core is free. This file
+stands alone.
 """
 
 import gc

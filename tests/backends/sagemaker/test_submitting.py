@@ -305,8 +305,16 @@ def test_a_name_leads_to_one_job_and_an_arn_to_its_own_region(account, job):
 
 def test_a_quota_that_is_not_listed_is_said_to_be_unchecked(account, job):
     assert "ml.c5n.18xlarge for training job usage" not in account.catalog.quotas
-    (warning,) = review(job(instance="ml.c5n.18xlarge")).warnings
-    assert "could not be checked" in warning
+    reviewed = review(job(instance="ml.c5n.18xlarge"))
+    (warning,) = reviewed.warnings
+    assert "could not be checked" in warning and reviewed.by_code == {"quota-missing": warning}
+
+
+def test_a_quota_and_a_price_that_cannot_be_read_have_their_codes(account, job):
+    account.server.fail("ListServiceQuotas", DENIED)
+    account.server.fail("GetProducts", DENIED)
+    reviewed = review(job())
+    assert reviewed.by_code == dict(zip(["quota-unread", "price-unread"], reviewed.warnings, strict=True))
 
 
 def test_a_folder_without_its_slash_warns_of_its_siblings(account, job):
