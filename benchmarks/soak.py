@@ -12,7 +12,7 @@ from benchmarks.launchers import OURS, launch, prepared
 from tests.support.hosts import Host
 
 STEPS, PACE, CHATTER = 13_000, 0.1, 100
-FAULTS = ["exception", "sigkill", "sigsegv", "leave", "mismatch", "torn_save"] * 5 + ["sleep", "hold_gil"]
+FAULTS = ["exception", "sigkill", "sigsegv", "leave", "mismatch", "partial_save"] * 5 + ["sleep", "hold_gil"]
 
 
 def main() -> None:
@@ -36,7 +36,7 @@ def soak() -> None:
     spacing = STEPS // (len(FAULTS) + 1)
     planted = []
     for number, kind in enumerate(chance.sample(FAULTS, len(FAULTS))):
-        rank, step = 0 if kind == "torn_save" else chance.randrange(2), (number + 1) * spacing + chance.randrange(99)
+        rank, step = 0 if kind == "partial_save" else chance.randrange(2), (number + 1) * spacing + chance.randrange(99)
         planted.append(f"{number}:{rank}:{step}:{kind}")
     options = {"steps": STEPS, "pace": PACE, "chatter": CHATTER, "save-every": 20, "fault": planted}
     with prepared() as job:

@@ -76,7 +76,7 @@ def test_a_crash_on_the_way_out_that_leaves_no_model_fails_the_job(cluster):
     assert verdict.summary.endswith("there is no model")
 
 
-def test_a_stop_during_a_save_publishes_the_last_whole_copy_and_names_what_has_none(cluster):
+def test_a_stop_during_a_save_publishes_the_last_complete_copy_and_names_what_has_none(cluster):
     job = cluster(1)
     script = """
         import os, time, zipfile

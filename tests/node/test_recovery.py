@@ -53,8 +53,8 @@ def test_faults_at_random_steps_end_with_the_weights_of_an_undisturbed_run(clust
     assert files_in(job.leader.root / "model") == ["model.pt"]
 
 
-def test_a_torn_save_and_a_second_fault_during_the_restart_cost_no_checkpoint(cluster, undisturbed):
-    faults = ["--fault=0:0:20:torn_save", "--fault=1:1:start:sigkill"]
+def test_a_partial_save_and_a_second_fault_during_the_restart_cost_no_checkpoint(cluster, undisturbed):
+    faults = ["--fault=0:0:20:partial_save", "--fault=1:1:start:sigkill"]
     job = cluster().start(DDP, *STEPS, *faults, restarts=2, **RESUME).completes()
     assert [(each["first"], each["weights"]) for each in job.results()] == [(20, undisturbed)] * 2
     assert len(attempts(job)) == 2
@@ -192,7 +192,7 @@ def test_a_new_container_goes_on_with_the_transport_and_the_timeout_that_were_le
     assert learned.items() <= json.loads(state.read_text()).items()
 
 
-def test_a_job_whose_only_checkpoint_is_torn_fails_rather_than_start_from_nothing(cluster):
+def test_a_job_whose_only_checkpoint_is_truncated_fails_rather_than_start_from_nothing(cluster):
     job = cluster(1)
     (job.leader.root / "checkpoints/last.pt").write_bytes(b"PK\x03\x04 and no more")
     assert job.start(DDP, prepare=["true"], **RESUME).fails().cause == "checkpoint-damaged"

@@ -114,9 +114,9 @@ def test_links_in_the_model_become_copies(make_node, host):
 
 
 def test_a_link_to_nothing_is_no_model_and_one_to_truncated_weights_is_truncated(node):
-    write(node.checkpoints, {"torn.pt": weights("w")[:-10]})
+    write(node.checkpoints, {"truncated.pt": weights("w")[:-10]})
     (node.model / "gone.pt").symlink_to(node.checkpoints / "pruned.pt")
-    (node.model / "model.pt").symlink_to(node.checkpoints / "torn.pt")
+    (node.model / "model.pt").symlink_to(node.checkpoints / "truncated.pt")
     node.end()
     assert node.listing.files == node.listing.truncated == ["model.pt"]
     assert "gone.pt links to" in node.warnings[0]

@@ -72,10 +72,10 @@ def test_a_finished_attempt_s_truncated_file_is_not_replaced(node):
 
 
 def test_a_truncated_file_stays_in_the_output_and_is_named(node):
-    node.attempt({"whole.pt": OLD, "torn.anything": TRUNCATED})
+    node.attempt({"complete.pt": OLD, "partial.anything": TRUNCATED})
     node.attempt()
-    assert node.end() == {"whole.pt": OLD}
-    assert node.warnings[0].endswith("truncated or were open at the kill: attempt-0/model/torn.anything")
+    assert node.end() == {"complete.pt": OLD}
+    assert node.warnings[0].endswith("truncated or were open at the kill: attempt-0/model/partial.anything")
 
 
 def test_a_file_that_was_open_at_the_kill_stays_behind_unless_it_is_a_log(node):

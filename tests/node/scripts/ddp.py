@@ -67,7 +67,7 @@ def abort_at_exit():
     atexit.register(os.abort)
 
 
-def torn_save():
+def partial_save():
     time.sleep(1)  # as if it had trained since the last save
     with open(CHECKPOINT, "r+b") as file:
         file.truncate(os.path.getsize(CHECKPOINT) // 2)
