@@ -86,12 +86,13 @@ class LocalRanks:
         script = place_script("transport_check.py", group.folder)
         await self._start(group, TrainCommand("script", str(script), [backend], []), attempt)
         stage_timeout = _TEST_STAGE_TIMEOUT + _TEST_PAIR_TIMEOUT * len(self._config.topology.hosts)
-        results: list[TransportTestResult] = []
+        written: dict[int, TransportTestResult] = {}
         moved_at = self._clock.now()
         while True:
             await asyncio.sleep(0.1)
-            if (latest := self._test_results(group)) != results:
-                results, moved_at = latest, self._clock.now()
+            if (latest := self._test_results(group)) != written:
+                written, moved_at = latest, self._clock.now()
+            results = [written.get(local_rank, TransportTestResult()) for local_rank in range(self._config.procs)]
             states, stages = group.states(), {result.stage for result in results}
             timeout = _TEST_START_TIMEOUT if "start" in stages else stage_timeout
             if stages == {"done"} or any(state.cause for state in states) or self._clock.now() - moved_at > timeout:
@@ -125,9 +126,10 @@ class LocalRanks:
     def _own_pids(self) -> list[int]:
         return [*self._processes.own, *([self._standby.child.process.pid] if self._standby else ())]
 
-    def _test_results(self, group: WorkerGroup) -> list[TransportTestResult]:
-        results = [TransportTestResult()] * self._config.procs
-        for local_rank in range(len(results)):
+    def _test_results(self, group: WorkerGroup) -> dict[int, TransportTestResult]:
+        """Return the stage that each local rank has written down. One that is still importing torch has none."""
+        results = {}
+        for local_rank in range(self._config.procs):
             with contextlib.suppress(FileNotFoundError):
                 stage = json.loads((group.folder / f"stage-{local_rank}").read_bytes())
                 results[local_rank] = TransportTestResult(**stage)
