@@ -4,6 +4,7 @@ Both are state, sent again whenever they change or a connection is made anew. No
 message may be late, lost or repeated.
 """
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +25,13 @@ class NumberedOrder:
     inspect: bool = False  # whether to report the ranks' stacks too; it can change under the same number
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "order": self.order.to_message(), "attempt": vars(self.attempt)}
+        order, attempt = self.order.to_message(), vars(self.attempt)
+        return {"number": self.number, "order": order, "attempt": attempt, "inspect": self.inspect}
+
+    @functools.cached_property
+    def encoded(self) -> bytes:
+        """The line to send. It is kept, or with many files each reconnect would hold up the leader and cause more."""
+        return wire.encode(self.to_dict())
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "NumberedOrder":

@@ -78,7 +78,7 @@ class Downlinks:
         def send() -> None:
             nonlocal sent
             if not writer.is_closing():
-                writer.write(wire.encode({} if member.order is sent else member.order.to_dict()))
+                writer.write(wire.encode({}) if member.order is sent else member.order.encoded)
                 sent = member.order
 
         self._open[host] += 1

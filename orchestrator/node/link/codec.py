@@ -11,6 +11,8 @@ from orchestrator.node.link import wire
 Result = TypeVar("Result")
 RequestType = TypeVar("RequestType", bound="Request[Any]")
 
+_PLAIN = (str, int, float, NoneType)
+
 
 class Request(Generic[Result]):
     """Something that the leader asks of a node. A subclass is a frozen dataclass, and names the type of its result."""
@@ -34,21 +36,26 @@ class Request(Generic[Result]):
 
 def pack(value: Any) -> Any:
     """Convert a value for JSON. Fields that have their default are left out, as a message may list many files."""
-    if isinstance(value, str | int | float | None):
+    kind: Any = type(value)
+    if isinstance(value, _PLAIN):
         return value
     if isinstance(value, list):
-        return [pack(item) for item in value]
+        return value[:] if set(map(type, value)) <= {str} else [pack(item) for item in value]
     if isinstance(value, dict):
         return {key: pack(item) for key, item in value.items()}
     if hasattr(value, "to_dict"):
         return value.to_dict()
-    kind: Any = type(value)
-    return {name: pack(item) for name, default in _defaults(kind) if (item := vars(value)[name]) != default}
+    defaults = _defaults(kind)
+    return {
+        name: item if isinstance(item, _PLAIN) else pack(item)
+        for name, item in vars(value).items()
+        if item != defaults[name]
+    }
 
 
 @functools.cache
-def _defaults(kind: Any) -> list[tuple[str, Any]]:
-    return [(field.name, field.default) for field in dataclasses.fields(kind)]
+def _defaults(kind: Any) -> dict[str, Any]:
+    return {field.name: field.default for field in dataclasses.fields(kind)}
 
 
 @functools.cache
