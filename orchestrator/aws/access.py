@@ -25,8 +25,8 @@ def trusts_sagemaker(aws: Aws, role_arn: str) -> bool | None:
 
 def is_allowed(aws: Aws, role_arn: str, action: str, resource_arn: str) -> bool:
     """Return whether the role's own policies allow the action. A bucket's policy may still allow more."""
-    response = aws.client("iam").simulate_principal_policy(
-        PolicySourceArn=role_arn, ActionNames=[action], ResourceArns=[resource_arn]
+    response = aws.client("iam").once(  # no retries, as this only ever advises
+        "simulate_principal_policy", PolicySourceArn=role_arn, ActionNames=[action], ResourceArns=[resource_arn]
     )
     return all(result["EvalDecision"] == "allowed" for result in response["EvaluationResults"])
 

@@ -1,25 +1,30 @@
-"""boto3 clients that use botocore's standard retries, limit the rate of log calls, and fail with an AwsError."""
+"""boto3 clients that retry, page, limit the rate of log calls, and fail with an AwsError.
+
+botocore's own retries are off. They draw on a quota for each client, which 16 parallel uploads use up in under a second
+of server errors, and which an outage can leave empty for the call that stops a job. Its paginators would then not
+retry, and they fail on a page token that comes twice.
+"""
 
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
 import tenacity
 
-from orchestrator.aws.errors import explain
+from orchestrator.aws.errors import AwsError, explain
 from orchestrator.contract.errors import UsageError
 
 PARALLEL_CALLS = 16
-MAX_ATTEMPTS = 8  # with botocore's backoff, about 35 s of throttling or 3 s of server errors
-MAX_ATTEMPTS_TO_CONNECT = 5
-MAX_OWN_ATTEMPTS = 6  # for what botocore does not retry
 # The lowest account-wide quotas of any region.
-LOG_CALLS_PER_SECOND = {"FilterLogEvents": 5, "GetLogEvents": 10, "DescribeLogStreams": 25}
+LOG_CALLS_PER_SECOND = {"filter_log_events": 5, "get_log_events": 10, "describe_log_streams": 25}
+
+_ATTEMPTS = {"throttled": 12, "unavailable": 6, "unreachable": 3}
+_NEXT_PAGE = {"NextToken": "NextToken", "nextToken": "nextToken", "NextContinuationToken": "ContinuationToken"}
 
 
 class Aws:
@@ -35,11 +40,7 @@ class Aws:
         import boto3  # slow to import, and a dry run does not need it
 
         with explained("reading the AWS profile"):
-            session = boto3.Session(region_name=self._region)
-        for operation, limiter in _LOG_LIMITERS.items():
-            session.events.register(f"before-send.cloudwatch-logs.{operation}", limiter.before_send)
-            session.events.register(f"response-received.cloudwatch-logs.{operation}", limiter.response_received)
-        return session
+            return boto3.Session(region_name=self._region)
 
     @property
     def region(self) -> str:
@@ -54,20 +55,17 @@ class Aws:
         with self._lock, explained(f"connecting to {service}"):
             if key not in self._clients:
                 config = Config(
-                    retries={"mode": "standard", "total_max_attempts": MAX_ATTEMPTS},
-                    connect_timeout=6,  # for each attempt, so a network that drops packets costs 30 s a call
+                    retries={"mode": "standard", "total_max_attempts": 1},
+                    connect_timeout=10,
                     read_timeout=30,
                     max_pool_connections=2 * PARALLEL_CALLS,
                 )
-                client = self.session.client(service, region_name=key[1], config=config)
-                event = f"needs-retry.{client.meta.service_model.service_id.hyphenize()}"
-                client.meta.events.register_first(event, _give_up_when_offline)
-                self._clients[key] = Client(client)
+                self._clients[key] = Client(self.session.client(service, region_name=key[1], config=config))
             return self._clients[key]
 
 
 class Client:
-    """A boto3 client whose methods, such as `describe_training_job(...)`, raise AwsError."""
+    """A boto3 client whose methods, such as `describe_training_job(...)`, retry and raise AwsError."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -82,23 +80,36 @@ class Client:
             yield from page.get(key, [])
 
     def pages(self, method: str, **parameters: Any) -> Iterator[Any]:
-        with explained(self._iam_action(method)):
-            yield from self._client.get_paginator(method).paginate(**parameters)
+        """Yield every page. A short or empty one is not the end."""
+        while True:
+            yield (page := self._call(method, **parameters))
+            token = {sent: page[given] for given, sent in _NEXT_PAGE.items() if page.get(given)}
+            if not token or token.items() <= parameters.items():
+                return
+            parameters |= token
 
-    def _call(self, method: str, **parameters: Any) -> Any:
-        with explained(self._iam_action(method)):
+    def once(self, method: str, **parameters: Any) -> Any:
+        """Call without retries, for a caller that is itself inside `retrying`."""
+        service = self.meta.service_model.signing_name
+        action = f"{service}:{self.meta.method_to_api_mapping[method]}"
+        with _LOG_LIMITERS[method].turn() if method in _LOG_LIMITERS else nullcontext(), explained(action):
             return getattr(self._client, method)(**parameters)
 
-    def _iam_action(self, method: str) -> str:
-        return f"{self.meta.service_model.signing_name}:{self.meta.method_to_api_mapping[method]}"
+    def _call(self, method: str, **parameters: Any) -> Any:
+        for attempt in retrying():
+            with attempt:
+                if attempt.retry_state.attempt_number > 1 and hasattr(parameters.get("Body"), "seek"):
+                    parameters["Body"].seek(0)
+                response = self.once(method, **parameters)
+        return response
 
 
-def retrying(should_retry: Callable[[BaseException], bool]) -> tenacity.Retrying:
-    """Retry, with backoff and full jitter, an error that botocore does not retry itself."""
+def retrying() -> tenacity.Retrying:
+    """Return a loop that retries, with backoff and full jitter, while an AwsError is transient."""
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(should_retry),
-        stop=tenacity.stop_after_attempt(MAX_OWN_ATTEMPTS),
-        wait=tenacity.wait_random_exponential(multiplier=0.25),
+        retry=tenacity.retry_if_exception(lambda error: isinstance(error, AwsError) and error.transient),
+        stop=_out_of_attempts,
+        wait=tenacity.wait_random_exponential(multiplier=0.25, max=8),
         reraise=True,
     )
 
@@ -114,33 +125,30 @@ def explained(action: str) -> Iterator[None]:
         raise
 
 
-def _give_up_when_offline(attempts: int, caught_exception: Exception | None, **_: object) -> bool | None:
-    """Return False, which ends botocore's retries, so that a machine without a network hears of it at once."""
-    from botocore.exceptions import ConnectionError as NotConnectedError  # slow to import
-
-    return False if isinstance(caught_exception, NotConnectedError) and attempts >= MAX_ATTEMPTS_TO_CONNECT else None
+def _out_of_attempts(state: tenacity.RetryCallState) -> bool:
+    error = state.outcome.exception() if state.outcome else None
+    return not isinstance(error, AwsError) or state.attempt_number >= _ATTEMPTS[error.kind]
 
 
 class _RateLimiter:
-    """Spaces one operation's requests evenly. botocore calls its hooks for every attempt, so retries count too.
-
-    A request may reach AWS at any time before its response, so the limit per second is counted from the responses.
-    """
+    """Spaces calls evenly, and so that no second holds too many however long each takes to arrive."""
 
     def __init__(self, per_second: int) -> None:
         self._gap = 1 / per_second
-        self._sent = float("-inf")
-        self._received = deque([self._sent] * per_second, maxlen=per_second)
+        self._started = float("-inf")
+        self._ended = deque([self._started] * per_second, maxlen=per_second)
         self._lock = threading.Lock()
 
-    def before_send(self, **_: object) -> None:
+    @contextmanager
+    def turn(self) -> Iterator[None]:
         with self._lock:
-            time.sleep(max(0, max(self._sent + self._gap, self._received[0] + 1) - time.monotonic()))
-            self._sent = time.monotonic()
-
-    def response_received(self, **_: object) -> None:
-        self._received.append(time.monotonic())
+            time.sleep(max(0, max(self._started + self._gap, self._ended[0] + 1) - time.monotonic()))
+            self._started = time.monotonic()
+            try:
+                yield
+            finally:
+                self._ended.append(time.monotonic())
 
 
 # Shared by all clients of this process, as the quotas are the account's.
-_LOG_LIMITERS = {operation: _RateLimiter(rate) for operation, rate in LOG_CALLS_PER_SECOND.items()}
+_LOG_LIMITERS = {method: _RateLimiter(rate) for method, rate in LOG_CALLS_PER_SECOND.items()}

@@ -43,6 +43,7 @@ _SIGN_IN_ERRORS = (
     exceptions.SSOError,
     exceptions.LoginError,
 )
+_BROKEN_CONNECTIONS = (exceptions.HTTPClientError, exceptions.IncompleteReadError, exceptions.ResponseStreamingError)
 
 
 class AwsError(OrchestratorError):
@@ -83,7 +84,7 @@ def explain(error: Exception, action: str) -> AwsError | None:
         return _error("your AWS credentials are incomplete or have expired", error, "credentials")
     if isinstance(error, exceptions.ConnectionError):
         return _error(f"AWS could not be reached for {action}", error, "unreachable")
-    if is_broken_connection(error):
+    if isinstance(error, _BROKEN_CONNECTIONS):
         return _error(f"the connection broke during {action}", error, "unavailable")
     if isinstance(error, ResponseParserError):
         return _error(f"the answer to {action} was not AWS's", "a proxy may have sent it", "unavailable")
@@ -92,12 +93,6 @@ def explain(error: Exception, action: str) -> AwsError | None:
     if isinstance(error, exceptions.BotoCoreError):
         return AwsError(f"{action} failed: {_one_line(error)}", "other")
     return None
-
-
-def is_broken_connection(error: BaseException) -> bool:
-    return isinstance(
-        error, (exceptions.HTTPClientError, exceptions.IncompleteReadError, exceptions.ResponseStreamingError)
-    )
 
 
 def _explain_response(error: exceptions.ClientError, action: str) -> AwsError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.aws.clients import Aws, explained, retrying
-from orchestrator.aws.errors import AwsError, is_broken_connection
+from orchestrator.aws.errors import AwsError
 
 OnBytes = Callable[[int, int], None]  # the bytes done, and the bytes in all
 
@@ -76,11 +76,10 @@ def open_object(aws: Aws, uri: str, on_read: OnBytes = lambda done, size: None) 
 
 def read_range(aws: Aws, uri: str, offset: int, length: int) -> bytes:
     bucket, key = split_uri(uri)
-    wanted = f"bytes={offset}-{offset + length - 1}"
-    with explained("s3:GetObject"):
-        for attempt in retrying(is_broken_connection):  # botocore retries the request, but not the read of its body
-            with attempt:
-                data: bytes = aws.client("s3").get_object(Bucket=bucket, Key=key, Range=wanted)["Body"].read()
+    for attempt in retrying():
+        with attempt, explained("s3:GetObject"):
+            wanted = f"bytes={offset}-{offset + length - 1}"
+            data: bytes = aws.client("s3").once("get_object", Bucket=bucket, Key=key, Range=wanted)["Body"].read()
     return data
 
 
@@ -108,14 +107,13 @@ class _ResumingReader(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._done == self._size:
             return 0
-        with explained("s3:GetObject"):
-            for attempt in retrying(is_broken_connection):
-                with attempt:
-                    if attempt.retry_state.attempt_number > 1:
-                        self._body.close()
-                        rest = {"Range": f"bytes={self._done}-", "IfMatch": self._etag}
-                        self._body = self._s3.get_object(**self._where, **rest)["Body"]
-                    data = self._body.read(len(buffer))
+        for attempt in retrying():
+            with attempt, explained("s3:GetObject"):
+                if attempt.retry_state.attempt_number > 1:
+                    self._body.close()
+                    rest = {"Range": f"bytes={self._done}-", "IfMatch": self._etag}
+                    self._body = self._s3.once("get_object", **self._where, **rest)["Body"]
+                data = self._body.read(len(buffer))
         buffer[: len(data)] = data
         self._done += len(data)
         self._on_read(self._done, self._size)

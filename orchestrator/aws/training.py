@@ -35,7 +35,7 @@ def create_job(aws: Aws, request: dict[str, Any], nonce_variable: str) -> None:
             fix = "`orchestrator setup --data-bucket NAME...` names all the buckets that the stack's role may read"
             raise OrchestratorError(f"{error}; {fix}") from error
         if error.kind in ("unavailable", "unreachable"):
-            raise _unknown_outcome(name, str(error)) from error
+            raise _unknown_outcome(name, error) from error
         raise
 
 
@@ -80,27 +80,29 @@ def _variables_after(refusal: AwsError, aws: Aws, name: str) -> dict[str, str]:
     """Return the environment variables of the job of this name, or nothing if there is no such job."""
     must_exist = refusal.code == "ResourceInUse"
     try:
-        for attempt in retrying(lambda error: must_exist and _is_not_found(error)):  # a new job may show late
+        for attempt in retrying():
             with attempt:
-                job = aws.client("sagemaker").describe_training_job(TrainingJobName=name)
+                try:
+                    job = aws.client("sagemaker").once("describe_training_job", TrainingJobName=name)
+                except AwsError as error:
+                    if must_exist and _is_not_found(error):
+                        raise AwsError("the name is taken, but no such job shows yet", "unavailable") from error
+                    raise
     except AwsError as error:
         if must_exist:
-            why = "the name is taken, but no such job shows yet" if _is_not_found(error) else str(error)
-            raise _unknown_outcome(name, why) from error
+            raise _unknown_outcome(name, error) from error
         return {}
     return dict(job.get("Environment", {}))
 
 
-def _unknown_outcome(name: str, why: str) -> OrchestratorError:
+def _unknown_outcome(name: str, error: AwsError) -> OrchestratorError:
     return OrchestratorError(
         f"{name} may have been created and be billing, so look at `orchestrator status {name}` before you submit "
-        f"again: {why}"
+        f"again: {error}"
     )
 
 
-def _is_not_found(error: BaseException) -> bool:
-    if not isinstance(error, AwsError):
-        return False
+def _is_not_found(error: AwsError) -> bool:
     if error.code == "ValidationException":
         return any(words in error.detail.lower() for words in _NOT_FOUND_WORDS)
     return error.code.startswith("ResourceNotFound")

@@ -3,7 +3,7 @@ import os
 import pytest
 from botocore.compat import HAS_CRT
 
-from orchestrator.aws.clients import MAX_ATTEMPTS, MAX_ATTEMPTS_TO_CONNECT, Aws
+from orchestrator.aws.clients import Aws
 from orchestrator.aws.errors import AwsError
 from orchestrator.contract.errors import UsageError
 from tests.support.aws.server import DENIED, DROPPED, EXPIRED, THROTTLED, Refusal
@@ -21,25 +21,27 @@ def test_transient_faults_are_retried(account):
     assert len(account.server.calls) == 4
 
 
-def test_retries_end_after_our_number_of_attempts_whatever_the_profile_says(account, monkeypatch):
+def test_a_long_outage_does_not_use_up_the_retries_of_the_next_call(account):
+    client, error = Aws().client("sagemaker"), Refusal("InternalFailure", status=500)
+    account.server.fail("ListTrainingJobs", *[error] * 65)
+    for _ in range(10):
+        with pytest.raises(AwsError):
+            client.list_training_jobs()
+    assert client.list_training_jobs()["TrainingJobSummaries"] == []
+
+
+def test_botocore_adds_no_retries_of_its_own(account, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "10")
     account.server.fail("ListTrainingJobs", *[THROTTLED] * 200)
     with pytest.raises(AwsError, match="kept throttling"):
         list_jobs()
-    assert len(account.server.calls) == MAX_ATTEMPTS
-
-
-def test_a_machine_without_a_network_gives_up_sooner():
-    client, sent = Aws("us-east-1").client("sagemaker"), []  # the endpoint is a closed port
-    client.meta.events.register("before-send", lambda **_: sent.append(1))
-    with pytest.raises(AwsError, match="could not be reached"):
-        client.list_training_jobs()
-    assert len(sent) == MAX_ATTEMPTS_TO_CONNECT < MAX_ATTEMPTS
+    assert len(account.server.calls) == 12
 
 
 @pytest.mark.parametrize(
     ("fault", "cause", "fix"),
     [
+        (EXPIRED, "expired", "aws sso login"),
         (DENIED, "access denied for sagemaker:ListTrainingJobs", "administrator"),
         (Refusal("ResourceLimitExceeded", "The limit 'x usage'\nis 0 \x1b[2J"), "'x usage' is 0", "Service Quotas"),
         (Refusal("InsufficientCapacityError", "none left"), "no capacity", "another region"),
@@ -52,13 +54,6 @@ def test_a_lasting_fault_is_one_line_with_cause_and_fix(account, fault, cause, f
     message = str(raised.value)
     assert cause in message and fix in message and message.isprintable()
     assert len(account.server.calls) == 1
-
-
-def test_credentials_that_stay_expired_are_one_line_with_cause_and_fix(account):
-    account.server.fail("ListTrainingJobs", *[EXPIRED] * MAX_ATTEMPTS)  # botocore retries this error too
-    with pytest.raises(AwsError, match=r"expired.*aws sso login") as raised:
-        list_jobs()
-    assert str(raised.value).isprintable()
 
 
 @pytest.mark.parametrize(

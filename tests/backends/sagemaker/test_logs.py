@@ -88,7 +88,7 @@ def test_following_ends_at_once_when_every_node_has_logged_its_end(account, back
 
 def test_credentials_that_expire_while_following_leave_a_way_back(account, backend):
     account.add_job("job")
-    account.server.fail("FilterLogEvents", None, *[EXPIRED] * clients.MAX_ATTEMPTS)
+    account.server.fail("FilterLogEvents", None, EXPIRED)
     with pytest.raises(OrchestratorError, match=r"expired.*still billing.*orchestrator logs job -f"):
         list(backend.logs("job", follow=True))
 
@@ -140,7 +140,7 @@ def test_following_gives_each_line_once_through_faults_and_new_streams(account, 
             for node in chance.choices(list(written), k=9):
                 written[node].append(f"line {len(written[node])}")
                 account.logs.put(f"job/{node}-{number // 4}", written[node][-1], now + number // 2)
-            account.server.fail("GetLogEvents", *[None] * number, *[DROPPED] * clients.MAX_ATTEMPTS)
+            account.server.fail("GetLogEvents", *[None] * number, *[DROPPED] * 6)
         elif line is None:
             job.enter("Completed")
     assert texts(shown) == written
@@ -221,13 +221,13 @@ def test_without_the_right_to_any_log_the_phases_are_still_followed(account, act
 def test_waiting_outlasts_an_outage_but_not_its_timeout_or_a_refusal(account, monkeypatch):
     job, run = account.add_job("job"), attach("job")
     run.jobs.poll_seconds = 0
-    account.server.fail("DescribeTrainingJob", *[DROPPED] * clients.MAX_ATTEMPTS)
+    account.server.fail("DescribeTrainingJob", *[DROPPED] * 6)
     with pytest.raises(TimeoutError, match="not known: the connection broke"):
         run.wait(0)
     job.enter("Completed")
     account.server.fail("DescribeTrainingJob", *[DROPPED] * 20)
     assert run.wait().state == "completed"
-    account.server.fail("DescribeTrainingJob", DENIED, *[DROPPED] * clients.MAX_ATTEMPTS)
+    account.server.fail("DescribeTrainingJob", DENIED, *[DROPPED] * 6)
     with pytest.raises(OrchestratorError, match="denied"):
         run.wait()
     monkeypatch.setattr(following, "OUTAGE_SECONDS", 0)

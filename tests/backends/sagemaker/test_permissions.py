@@ -166,7 +166,7 @@ def test_the_stand_in_refuses_what_the_stack_does_not_grant(account, service, me
     account.as_in_the_stack()
     parameters = {name: value.replace("OURS", account.bucket) for name, value in parameters.items()}
     with pytest.raises(AwsError, match="access denied"):
-        getattr(Aws().client(service), method)(**parameters)
+        Aws().client(service).once(method, **parameters)
     assert len(account.submitter.denied) == 1
 
 

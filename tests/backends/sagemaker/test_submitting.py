@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator import OrchestratorError, UsageError, attach, load_job, submit
 from orchestrator.aws import sdk
-from orchestrator.aws.clients import MAX_ATTEMPTS, MAX_OWN_ATTEMPTS, Aws
+from orchestrator.aws.clients import Aws
 from orchestrator.aws.prices import hourly_price
 from orchestrator.backends import notes
 from orchestrator.backends.sagemaker import pools
@@ -74,7 +74,7 @@ def test_a_job_that_shows_late_after_a_lost_answer_is_still_known_as_ours(accoun
     account.server.fail("CreateTrainingJob", ANSWER_LOST, None, ANSWER_LOST)
     account.server.fail("DescribeTrainingJob", not_found, DROPPED, not_found)
     assert [submit(job()).name] == list(account.jobs)
-    account.server.fail("DescribeTrainingJob", *[not_found] * MAX_OWN_ATTEMPTS)
+    account.server.fail("DescribeTrainingJob", *[not_found] * 6)
     with pytest.raises(OrchestratorError, match=r"may have been created.*no such job shows yet"):
         submit(job())
 
@@ -229,7 +229,7 @@ def test_a_check_without_permission_warns_but_expired_credentials_stop(account, 
     found = review(job(image=account.image))
     assert ["access denied" in warning for warning in found.warnings] == [True, True]
     assert found.dollars_per_hour is None
-    account.server.fail("ListServiceQuotas", *[EXPIRED] * MAX_ATTEMPTS)
+    account.server.fail("ListServiceQuotas", EXPIRED)
     with pytest.raises(OrchestratorError, match="expired"):
         review(job())
 

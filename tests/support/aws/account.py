@@ -12,7 +12,6 @@ from functools import cache
 import boto3
 import pytest
 import tenacity
-from botocore.retries.standard import ExponentialBackoff
 
 from tests.support.aws.catalog import Catalog
 from tests.support.aws.cloudwatch import CloudWatch
@@ -46,7 +45,6 @@ def account(monkeypatch):
 @pytest.fixture
 def no_backoff(monkeypatch):
     """Make this process's retries follow each other at once."""
-    monkeypatch.setattr(ExponentialBackoff, "delay_amount", lambda *_: 0)
     monkeypatch.setattr(tenacity.wait_random_exponential, "__call__", lambda *_: 0)
 
 
