@@ -89,8 +89,8 @@ def succeeds(*arguments: str) -> bool:
     return True
 
 
-def follow(*arguments: str, progress: Progress) -> None:
-    """Run a long command, and pass each line of its output to `progress`."""
+def follow(*arguments: str, progress: Progress) -> str:
+    """Run a long command, pass each line of its output to `progress`, and return the last lines."""
     recent: deque[str] = deque(maxlen=_LINES_KEPT)
     with subprocess.Popen(
         ["docker", *arguments],
@@ -111,6 +111,7 @@ def follow(*arguments: str, progress: Progress) -> None:
             raise
     if process.returncode:
         raise DockerError(arguments[0], "\n".join(recent))
+    return "\n".join(recent)
 
 
 def local_image(reference: str) -> LocalImage | None:

@@ -96,9 +96,12 @@ def _push(
             return True
         return ecr.configuration_digest(aws, target.name, stored.digest) == image.id
 
-    def attempt() -> None:
+    def attempt() -> str | None:
         log_in(aws, target.host)
-        follow("push", "--", f"{target.uri}:{tag}", progress=progress)
+        output = follow("push", "--", f"{target.uri}:{tag}", progress=progress)
+        # Docker's word, as someone else may have moved the tag by the time that ECR is asked.
+        reported = re.search(r"digest: (sha256:[0-9a-f]{64})", output)
+        return reported[1] if reported else None
 
     stored = ecr.find_image(aws, target.name, tag)
     if stored and is_this_image(stored):
@@ -109,14 +112,14 @@ def _push(
     docker("tag", image.id, f"{target.uri}:{tag}")
     progress(f"pushing {target.uri}:{tag}", 0, None)
     try:
-        with_retries(attempt, progress)
+        digest = with_retries(attempt, progress)
     except DockerError as error:
         # A retry clashes with the attempt before it, if that one succeeded and its response was lost.
         stored = ecr.find_image(aws, target.name, tag) if error_kind(error.output) == "immutable" else None
         if not (stored and is_this_image(stored)):
             raise _explain(error, target, tag) from error
-    else:
-        stored = ecr.find_image(aws, target.name, tag)
+        digest = stored.digest
+    stored = ecr.find_image(aws, target.name, digest or tag) or (ecr.StoredImage(digest, None) if digest else None)
     if not stored:
         raise OrchestratorError(f"ECR does not list {target.uri}:{tag} after the push; push it again")
     return _pushed(target, tag, stored, changed=True)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeVar
 
 import tenacity
 
@@ -14,6 +14,8 @@ from orchestrator.contract.progress import Progress
 from orchestrator.images.docker import DockerError, docker, follow, last_line
 
 DockerErrorKind = Literal["immutable", "transient", "denied", "other"]
+
+Result = TypeVar("Result")
 
 ATTEMPTS = 4
 
@@ -65,14 +67,14 @@ def pull(reference: str, aws: Aws, progress: Progress) -> None:
         ) from error
 
 
-def with_retries(action: Callable[[], None], progress: Progress) -> None:
+def with_retries(action: Callable[[], Result], progress: Progress) -> Result:
     """Call `action`, and again with backoff while it raises a transient DockerError."""
 
     def announce(state: tenacity.RetryCallState) -> None:
         error = state.outcome and state.outcome.exception()
         progress(f"trying again after: {last_line(str(error))}", 0, None)
 
-    tenacity.Retrying(
+    return tenacity.Retrying(
         retry=tenacity.retry_if_exception(
             lambda error: isinstance(error, DockerError) and error_kind(error.output) == "transient"
         ),

@@ -92,6 +92,21 @@ def test_a_mutable_tag_moves_to_the_new_image(ecr):
     assert moved.changed and moved.uri.endswith(ecr.repositories["parts"].tags["v1"])
 
 
+def test_the_digest_is_ours_even_if_someone_moves_the_tag_right_after_the_push(ecr, monkeypatch):
+    theirs = push_image(tiny_image(), repository="parts", tag="theirs").uri.partition("@")[2]
+    tags, follow, pushed = ecr.repositories["parts"].tags, push.follow, []
+
+    def push_and_lose_the_tag(*arguments, **options):
+        output = follow(*arguments, **options)
+        pushed.append(tags["v1"])
+        tags["v1"] = theirs
+        return output
+
+    monkeypatch.setattr(push, "follow", push_and_lose_the_tag)
+    ours = push_image(tiny_image(), repository="parts", tag="v1").uri.partition("@")[2]
+    assert [ours] == pushed != [theirs]
+
+
 def test_an_immutable_tag_takes_the_same_image_again_and_no_other(ecr):
     ecr.repositories["parts"] = Repository(immutable=True)
     image = tiny_image()

@@ -100,6 +100,7 @@ def test_an_image_is_pushed_to_a_repository_that_may_be_written(account, world, 
         for action in ("BatchCheckLayerAvailability", "InitiateLayerUpload", "UploadLayerPart", "CompleteLayerUpload"):
             account.submitter.require(f"ecr:{action}", f"arn:aws:ecr:us-east-1:{ACCOUNT}:repository/{repository}")
         put_image(Aws(), repository, tag)
+        return ""
 
     monkeypatch.setattr(push, "follow", docker_push)
     monkeypatch.setattr(push, "image_for_sagemaker", lambda *_: SimpleNamespace(id=account.bucket[-8:], digests=[]))
