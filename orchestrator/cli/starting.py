@@ -45,7 +45,7 @@ def start_and_follow(out: Output, launch: Launch, *, detach: bool, yes: bool) ->
     with out.progress() as progress:
         launch.stage(progress)
     try:
-        run = Run(launch.start(detach=detach))
+        run = Run.of(launch.start(detach=detach))
     except KeyboardInterrupt:
         name = launch.submission.name
         out.warn(f"{name} may have started; `orchestrator status {name}` tells, and `orchestrator stop {name}` ends it")

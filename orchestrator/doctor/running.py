@@ -23,7 +23,6 @@ from orchestrator.doctor.privacy import hide, names_here, names_in
 from orchestrator.job.instances import has_gpus
 from orchestrator.job.loading import load_job
 from orchestrator.job.spec.model import BuiltImage, Job, as_tree
-from orchestrator.runs.jobs import RunJobs
 from orchestrator.runs.launch import Launch
 from orchestrator.runs.run import Run
 
@@ -101,7 +100,7 @@ class DoctorJob:
         except KeyboardInterrupt:
             self.facts.errors["job"] = "it was interrupted from this machine"
             raise
-        gathering.collect(Run(RunJobs(self.name, "sagemaker", self._dry_run.backend)), self.facts, self._aws)
+        gathering.collect(Run(self.name, "sagemaker", self._dry_run.backend), self.facts, self._aws)
 
     def checkup(self) -> Checkup:
         return judge(self.facts)
@@ -109,7 +108,7 @@ class DoctorJob:
     def _start_and_follow(self, launch: Launch) -> None:
         run = None
         try:
-            run = Run(launch.start(detach=True))
+            run = Run.of(launch.start(detach=True))
             observer = gathering.JobObserver(run, self.facts, self._report)
             self._progress(f"Started {self.name}; Ctrl-C stops it", 0, None)
             observer.until_ended()

@@ -31,12 +31,12 @@ def submit(
     from orchestrator.runs.launch import Launch  # the job model is slow to import
 
     origin = from_run.jobs if isinstance(from_run, Run) else from_run
-    return Run(Launch.of(job, on, name=name, from_run=origin, progress=progress).submit(progress, detach=detach))
+    return Run.of(Launch.of(job, on, name=name, from_run=origin, progress=progress).submit(progress, detach=detach))
 
 
 def attach(name: str, *, region: str | None = None) -> Run:
     """Return the run of this name on this machine, or else the SageMaker training job of this name or ARN."""
-    return Run(find_run(name, region))
+    return Run.of(find_run(name, region))
 
 
 def list_runs(on: str = "sagemaker", *, limit: int = 50, region: str | None = None) -> list[Description]:

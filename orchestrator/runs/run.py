@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.backends.base import (
+    Backend,
     Description,
     LogDeniedError,
     LogLine,
@@ -38,9 +39,15 @@ class Run:
     Methods import their slow modules when called, so that the other verbs start quickly.
     """
 
-    def __init__(self, jobs: RunJobs) -> None:
-        self.jobs = jobs
-        self.name, self.on, self.backend = jobs.run_name, jobs.on, jobs.backend
+    def __init__(self, name: str, on: str, backend: Backend) -> None:
+        self.name, self.on, self.backend = name, on, backend
+        self.jobs = RunJobs(name, on, backend)
+
+    @classmethod
+    def of(cls, jobs: RunJobs) -> "Run":
+        run = cls(jobs.run_name, jobs.on, jobs.backend)
+        run.jobs = jobs
+        return run
 
     def __repr__(self) -> str:
         return f"Run({self.name!r}, on={self.on!r})"
@@ -147,7 +154,7 @@ class Run:
         """Start a new run from a copy of this one's checkpoints, with the same code and image."""
         from orchestrator.runs.launch import Launch
 
-        return Run(Launch.resuming(self.jobs, overrides, name=name).submit(progress, detach=detach))
+        return Run.of(Launch.resuming(self.jobs, overrides, name=name).submit(progress, detach=detach))
 
     def _status(self, description: Description, events: Iterable[Event] | None = None) -> Status:
         notes = []

@@ -38,7 +38,7 @@ def scripted_run(folder, agent, name=None, detach=False, **keys):
     launch = scripted_launch(folder, agent, name, **keys)
     launch.review()
     launch.stage(no_progress)
-    return Run(launch.start(detach=detach))
+    return Run.of(launch.start(detach=detach))
 
 
 def said(run: Run, node=None):

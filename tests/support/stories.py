@@ -7,7 +7,6 @@ from dataclasses import replace
 from orchestrator.backends.base import Description, LogLine, Phase
 from orchestrator.contract.events import Event
 from orchestrator.contract.verdict import Verdict
-from orchestrator.runs.jobs import RunJobs
 from orchestrator.runs.run import Run
 
 START = 1_700_000_000
@@ -24,7 +23,7 @@ class Story:
         )
         self.nodes = [f"algo-{number + 1}" for number in range(nodes)]
         self.price, self.attempt, self.lines = price, 0, []
-        self.run = Run(RunJobs("parts-7", "sagemaker", self))
+        self.run = Run("parts-7", "sagemaker", self)
 
     def platform(self, **starts):
         self.description.phases.extend(Phase(name, START + at) for name, at in starts.items())

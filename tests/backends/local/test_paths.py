@@ -95,5 +95,5 @@ def test_without_namespaces_only_a_resumed_run_is_told_that_its_paths_changed(tm
     if resumed:
         RunFolder.named("run").checkpoints.mkdir(parents=True)
         (RunFolder.named("run").checkpoints / "last.ckpt").touch()
-    notes = Run(launch.start(detach=False)).wait().notes
+    notes = Run.of(launch.start(detach=False)).wait().notes
     assert ["absolute paths" in note for note in notes] == [True] * resumed

@@ -113,7 +113,7 @@ def test_checkpoints_are_synced_and_downloaded_only_if_the_request_says_so(tmp_p
     store = RunFolder.named("run").checkpoints
     store.mkdir(parents=True)
     (store / "old").touch()
-    run = Run(launch.start(detach=False))
+    run = Run.of(launch.start(detach=False))
     assert run.wait().state == "completed"
     expected = {"sagemaker": [True, ["old"], None], "agent": [False, [], str(store)], "off": [False, [], None]}
     assert json.loads(said(run)[-1]) == expected[sync]
@@ -253,14 +253,14 @@ def test_an_input_that_vanishes_fails_the_run_with_its_name(tmp_path):
     launch = scripted_launch(tmp_path, "", inputs={"train": "data"})
     launch.stage(no_progress)
     (tmp_path / "data" / "gone.csv").unlink()
-    status = Run(launch.start(detach=False)).wait()
+    status = Run.of(launch.start(detach=False)).wait()
     assert status.state == "failed" and "gone.csv" in status.verdict.summary
 
 
 def test_a_name_is_taken_once_even_by_two_at_a_time(tmp_path):
     first, second = (scripted_launch(tmp_path, "", "twice") for _ in range(2))
     first.stage(no_progress)
-    run = Run(first.start(detach=False))
+    run = Run.of(first.start(detach=False))
     with pytest.raises(UsageError, match="already exists"):
         second.start(detach=False)
     assert run.wait().state == "completed"
