@@ -38,6 +38,7 @@ def attempts(job):
     ids=["with the resume key", "without"],
 )
 @needs_record
+@pytest.mark.thorough(brief=1)
 def test_faults_at_random_steps_end_with_the_weights_of_an_undisturbed_run(cluster, undisturbed, faults, plan):
     chance = random.Random(len(plan))
     steps = [chance.randrange(start + 5, start + 18) for start in (0, 20, 40)]

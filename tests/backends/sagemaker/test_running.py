@@ -56,6 +56,7 @@ def model_of(name, folder):
 
 
 @pytest.mark.timeout(1800)  # the first run on a machine also installs the requirements
+@pytest.mark.thorough(brief=0)  # CI trains it on local nodes, and runs smaller jobs here
 def test_yolo_from_submit_to_download(account, tmp_path):
     with (tmp_path / "source.tar.gz").open("wb") as bundle:
         write_bundle(source_files(JOBS / "yolo"), bundle)
