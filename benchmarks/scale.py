@@ -58,7 +58,8 @@ def leader_cost(nodes: int) -> tuple[float, float]:
     time.sleep(6)
     leader = psutil.Process(processes[0].pid)
     share = leader.cpu_percent(SECONDS) / 100
-    megabytes, linked = leader.memory_info().rss / (1 << 20), len(leader.net_connections()) - 1
+    megabytes = leader.memory_info().rss / (1 << 20)
+    linked = len({connection.raddr.ip for connection in leader.net_connections() if connection.raddr})
     for process in processes:
         process.kill()
         process.join()
