@@ -61,6 +61,8 @@ class NodeJob:
     def completes(self):
         assert self.wait() == [0] * len(self.hosts)
         assert not any((host.root / "output/failure").exists() for host in self.hosts)
+        # The agent lets a job complete in spite of its own bugs, and only warns of them.
+        assert not any("a fault of orchestrator itself" in host.log for host in self.hosts)
         return self
 
     def fails(self, hosts=None):

@@ -290,7 +290,8 @@ class ProcessMonitor:
         state.backend, state.group_size, state.groups = status["backend"], status["group_size"], status["groups"]
         state.recorded, state.unwatched = status["recorded"], status["why_unrecorded"]
         state.completed, state.pending = status["completed"], status["pending"]
-        state.looks, state.waits = status["looks"], status["waits"]
+        if "looks" in status:  # only in the answer to a poll
+            state.looks, state.waits = status["looks"], status["waits"]
         if port := status["store_port"]:
             self.rank_info = replace(self.rank_info, store_port=port)
         self._has_sent = status["has_sent"]
