@@ -27,6 +27,7 @@ def states(release, train, keep_last=0):
             record = read_record({"nccl": dump["entries"][-keep_last:]}, groups, rank, {})
         monitor = ProcessMonitor(0, f"algo-{rank + 1}", Path("/code"), Path(), SimpleNamespace(now=lambda: 0), str)
         status = {"backend": "nccl", "recorded": True, "completed": 5, "counters": 0}
+        status |= {"group_size": None, "groups": 0, "pending": False}
         monitor.on_message({"status": {**status, "why_unrecorded": "", "store_port": 0, "has_sent": False}})
         monitor.on_message({**facts["thread"], "held_for": 20, **record})
         state = replace(monitor.state, rank=rank, still_for=20, idle_for=20)
