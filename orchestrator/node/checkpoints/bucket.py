@@ -25,10 +25,9 @@ from orchestrator.contract.checkpoints import (
     fingerprint,
     manifest_keys,
 )
-from orchestrator.contract.layout import IGNORED_SUFFIX, MARKER_SUFFIXES
+from orchestrator.contract.layout import MARKER_SUFFIXES
 from orchestrator.node.checkpoints.integrity import stat_of
-from orchestrator.node.checkpoints.state import CheckpointState
-from orchestrator.node.link.transfer import renamed
+from orchestrator.node.checkpoints.state import CheckpointState, write_atomically
 
 _FILES_AT_ONCE = 4
 
@@ -56,7 +55,7 @@ class FolderBucket:
         return [path.relative_to(self._root).as_posix() for path in paths]
 
     def put(self, source: Path, key: str) -> None:
-        _write_atomically(self._root / key, lambda partial: shutil.copyfile(source, partial))
+        write_atomically(self._root / key, lambda partial: shutil.copyfile(source, partial))
 
     def get(self, key: str, target: Path) -> None:
         shutil.copyfile(self._root / key, target)
@@ -151,7 +150,7 @@ def download(bucket: Bucket, folder: str, is_leader: bool, before_save: int = 0)
     plain = [key for key in keys if not key.startswith((UPLOAD_FOLDER, "/"))]
     if manifests:
         plain = [key for key in keys if is_leader and key.startswith((STATE_KEY, RESULTS_FOLDER))]
-    _map_in_threads(lambda key: _write_atomically(Path(folder, key), lambda partial: bucket.get(key, partial)), plain)
+    _map_in_threads(lambda key: write_atomically(Path(folder, key), lambda partial: bucket.get(key, partial)), plain)
     if is_leader:  # so that a role which may not write fails before training
         bucket.put(Path(os.devnull), f"{UPLOAD_FOLDER}/test")
         bucket.delete(f"{UPLOAD_FOLDER}/test")
@@ -180,7 +179,7 @@ def _fetch(bucket: Bucket, manifest: Manifest, folder: Path, stored: set[str]) -
 
     def fetch(name: str) -> bool:
         file = manifest.files[name]
-        _write_atomically(folder / name, lambda partial: bucket.get(file.key, partial))
+        write_atomically(folder / name, lambda partial: bucket.get(file.key, partial))
         if file.written:
             os.utime(folder / name, ns=(file.written, file.written))
         return checksum(folder / name) == file.checksum
@@ -201,16 +200,6 @@ def _read_manifest(bucket: Bucket, key: str) -> Manifest | None:
             return Manifest.from_dict(json.loads(path.read_bytes()))
         except (KeyError, TypeError, ValueError):
             return None
-
-
-def _write_atomically(target: Path, write: Callable[[Path], object]) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = renamed(target, IGNORED_SUFFIX)
-    try:
-        write(partial)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _map_in_threads(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -67,11 +67,15 @@ class CheckpointState:
 
 
 def copy_atomically(source: Path, target: Path) -> None:
-    """Copy a file, so that the copy has its name only once it is complete."""
+    write_atomically(target, lambda partial: shutil.copy2(source, partial))
+
+
+def write_atomically(target: Path, write: Callable[[Path], object]) -> None:
+    """Have `write` fill a temporary file, which gets the name `target` only once it is complete."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = renamed(target, IGNORED_SUFFIX)
     try:
-        shutil.copy2(source, partial)
+        write(partial)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
