@@ -16,10 +16,26 @@ Parameters:
     Default: "false"
     AllowedValues: ["true", "false"]
     Description: Also make a private VPC for jobs. Its interface endpoints are billed by the hour.
+  SupervisorVersion:
+    Type: String
+    Default: ""
+    AllowedPattern: "[A-Za-z0-9._]*"
+    Description: Also make the supervisor, from the bucket's orchestrator/supervisor/VERSION.zip.
+  Email:
+    Type: String
+    Default: ""
+    Description: An address to subscribe to the supervisor's topic.
+  TopicArns:
+    Type: String
+    Default: ""
+    Description: Other SNS topics that runs may notify, with commas between them.
 
 Conditions:
   HasData: !Not [!Equals [!Ref DataArns, ""]]
   HasVpc: !Equals [!Ref CreateVpc, "true"]
+  HasSupervisor: !Not [!Equals [!Ref SupervisorVersion, ""]]
+  HasEmail: !And [!Condition HasSupervisor, !Not [!Equals [!Ref Email, ""]]]
+  HasTopics: !Not [!Equals [!Ref TopicArns, ""]]
 
 Resources:
   Bucket:
@@ -162,7 +178,7 @@ Resources:
             Resource: !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:training-job/*
           - Sid: ReservedCapacity
             Effect: Allow
-            Action: sagemaker:CreateTrainingJob
+            Action: [sagemaker:CreateTrainingJob, sagemaker:DescribeTrainingPlan]  # never to buy or extend one
             Resource:
               - !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:reserved-capacity/*
               - !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:training-plan/*
@@ -194,6 +210,21 @@ Resources:
             Effect: Allow
             Action: s3:DeleteObject
             Resource: !Sub ${Bucket.Arn}/orchestrator/checkpoints/*
+          - Sid: KeepManifests
+            Effect: Allow
+            Action: [s3:DeleteObject, s3:PutObject]
+            Resource: !Sub ${Bucket.Arn}/orchestrator/manifests/*
+          - Sid: Notify
+            Effect: Allow
+            Action: sns:Publish
+            Resource: !If
+              - HasTopics
+              - !Split [",", !Sub "arn:${AWS::Partition}:sns:${AWS::Region}:${AWS::AccountId}:orchestrator,${TopicArns}"]
+              - !Sub arn:${AWS::Partition}:sns:${AWS::Region}:${AWS::AccountId}:orchestrator
+          - Sid: CheckTheTopic
+            Effect: Allow
+            Action: sns:ListSubscriptionsByTopic
+            Resource: !Sub arn:${AWS::Partition}:sns:${AWS::Region}:${AWS::AccountId}:orchestrator
           - Sid: ReadLogs
             Effect: Allow
             Action: [logs:DescribeLogStreams, logs:FilterLogEvents, logs:GetLogEvents]  # also for the console
@@ -229,6 +260,161 @@ Resources:
               - servicequotas:ListServiceQuotas
               - sts:GetCallerIdentity
             Resource: "*"
+
+  # The supervisor: a function that relaunches runs and notifies, when a job changes its state and on a timer.
+  Topic:
+    Type: AWS::SNS::Topic
+    Condition: HasSupervisor
+    Properties:
+      TopicName: orchestrator
+
+  EmailSubscription:
+    Type: AWS::SNS::Subscription
+    Condition: HasEmail
+    Properties:
+      TopicArn: !Ref Topic
+      Protocol: email
+      Endpoint: !Ref Email
+
+  SupervisorLog:
+    Type: AWS::Logs::LogGroup
+    Condition: HasSupervisor
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      LogGroupName: /orchestrator/supervisor
+      RetentionInDays: 30
+
+  SupervisorRole:
+    Type: AWS::IAM::Role
+    Condition: HasSupervisor
+    Properties:
+      Description: What the supervisor function may do.
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: {Service: lambda.amazonaws.com}
+            Action: sts:AssumeRole
+      Policies:
+        - PolicyName: supervising
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Sid: Jobs
+                Effect: Allow
+                Action:
+                  - sagemaker:AddTags
+                  - sagemaker:CreateTrainingJob
+                  - sagemaker:DescribeTrainingJob
+                  - sagemaker:StopTrainingJob
+                  - sagemaker:UpdateTrainingJob  # to release a warm pool
+                Resource: !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:training-job/*
+              - Sid: ReservedCapacity
+                Effect: Allow
+                Action: sagemaker:CreateTrainingJob
+                Resource:
+                  - !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:reserved-capacity/*
+                  - !Sub arn:${AWS::Partition}:sagemaker:${AWS::Region}:${AWS::AccountId}:training-plan/*
+              - Sid: PassTheRole
+                Effect: Allow
+                Action: iam:PassRole
+                Resource: !GetAtt ExecutionRole.Arn
+                Condition:
+                  StringEquals: {"iam:PassedToService": sagemaker.amazonaws.com}
+              - Sid: ListTheBucket
+                Effect: Allow
+                Action: s3:ListBucket
+                Resource: !GetAtt Bucket.Arn
+              - Sid: KeepManifests
+                Effect: Allow
+                Action: [s3:GetObject, s3:PutObject]
+                Resource: !Sub ${Bucket.Arn}/orchestrator/manifests/*
+              - Sid: CloseRuns
+                Effect: Allow
+                Action: s3:DeleteObject
+                Resource: !Sub ${Bucket.Arn}/orchestrator/manifests/open/*
+              - Sid: SeeNewCheckpoints  # their records, and never their contents
+                Effect: Allow
+                Action: s3:GetObject
+                Resource:
+                  - !Sub ${Bucket.Arn}/orchestrator/checkpoints/*/.orchestrator/manifests/*
+                  - !Sub ${Bucket.Arn}/orchestrator/checkpoints/*/.orchestrator/state.json
+              - Sid: ReadVerdicts
+                Effect: Allow
+                Action: logs:FilterLogEvents
+                Resource: !Sub "arn:${AWS::Partition}:logs:${AWS::Region}:${AWS::AccountId}:log-group:/aws/sagemaker/TrainingJobs:*"
+              - Sid: Notify
+                Effect: Allow
+                Action: sns:Publish
+                Resource: !If [HasTopics, !Split [",", !Sub "${Topic},${TopicArns}"], !Ref Topic]
+              - Sid: ReadWebhookAddresses
+                Effect: Allow
+                Action: [secretsmanager:GetSecretValue, ssm:GetParameter]
+                Resource:
+                  - !Sub arn:${AWS::Partition}:secretsmanager:${AWS::Region}:${AWS::AccountId}:secret:${SecretPrefix}*
+                  - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${SecretPrefix}*
+              - Sid: WriteItsLog
+                Effect: Allow
+                Action: [logs:CreateLogStream, logs:PutLogEvents]
+                Resource: !Sub arn:${AWS::Partition}:logs:${AWS::Region}:${AWS::AccountId}:log-group:${SupervisorLog}:*
+
+  Supervisor:
+    Type: AWS::Lambda::Function
+    Condition: HasSupervisor
+    Properties:
+      Description: Relaunches orchestrator's runs, and sends their notifications.
+      Runtime: python3.13
+      Handler: orchestrator.runs.relaunch.function.handler
+      Code:
+        S3Bucket: !Ref Bucket
+        S3Key: !Sub orchestrator/supervisor/${SupervisorVersion}.zip
+      Role: !GetAtt SupervisorRole.Arn
+      MemorySize: 512
+      Timeout: 290
+      LoggingConfig: {LogGroup: !Ref SupervisorLog}
+      Environment:
+        Variables:
+          ORCHESTRATOR_BUCKET: !Ref Bucket
+          ORCHESTRATOR_HOME: /tmp/orchestrator
+
+  StateChangeRule:
+    Type: AWS::Events::Rule
+    Condition: HasSupervisor
+    Properties:
+      Description: Calls orchestrator's supervisor when a training job ends.
+      EventPattern:
+        source: [aws.sagemaker]
+        detail-type: [SageMaker Training Job State Change]
+        detail:
+          TrainingJobStatus: [Completed, Failed, Stopped]
+      Targets: [{Id: supervisor, Arn: !GetAtt Supervisor.Arn}]
+
+  StateChangePermission:
+    Type: AWS::Lambda::Permission
+    Condition: HasSupervisor
+    Properties:
+      FunctionName: !Ref Supervisor
+      Action: lambda:InvokeFunction
+      Principal: events.amazonaws.com
+      SourceArn: !GetAtt StateChangeRule.Arn
+
+  TimerRule:
+    Type: AWS::Events::Rule
+    Condition: HasSupervisor
+    Properties:
+      Description: Calls orchestrator's supervisor for waits, stalls, and events that were lost.
+      ScheduleExpression: rate(5 minutes)
+      Targets: [{Id: supervisor, Arn: !GetAtt Supervisor.Arn}]
+
+  TimerPermission:
+    Type: AWS::Lambda::Permission
+    Condition: HasSupervisor
+    Properties:
+      FunctionName: !Ref Supervisor
+      Action: lambda:InvokeFunction
+      Principal: events.amazonaws.com
+      SourceArn: !GetAtt TimerRule.Arn
 
   # A VPC with no way to the internet: jobs in it reach each other, and AWS through the endpoints below.
   Vpc:
@@ -392,6 +578,12 @@ Outputs:
     Value: !GetAtt Repository.RepositoryUri
   SubmitterPolicyArn:
     Value: !Ref SubmitterPolicy
+  TopicArn:
+    Condition: HasSupervisor
+    Value: !Ref Topic
+  SupervisorVersion:
+    Condition: HasSupervisor
+    Value: !Ref SupervisorVersion
   Subnets:
     Condition: HasVpc
     Value: !Join [",", [!Ref SubnetA, !Ref SubnetB, !Ref SubnetC]]

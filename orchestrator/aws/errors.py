@@ -5,7 +5,7 @@ from typing import Literal
 
 from botocore import exceptions
 
-from orchestrator.contract.errors import OrchestratorError
+from orchestrator.contract.errors import OrchestratorError, RefusalKind
 from orchestrator.contract.loglines import plain_text
 from orchestrator.contract.verdict import shorten
 
@@ -55,6 +55,7 @@ class AwsError(OrchestratorError):
         self.code = code
         self.detail = detail
         self.transient = kind in ("throttled", "unavailable", "unreachable")
+        self.refusal = _refusal(kind, code, detail)
 
     @property
     def brief(self) -> str:
@@ -93,6 +94,17 @@ def explain(error: Exception, action: str) -> AwsError | None:
     if isinstance(error, exceptions.BotoCoreError):
         return AwsError(f"{action} failed: {_one_line(error)}", "other")
     return None
+
+
+def _refusal(kind: AwsErrorKind, code: str, detail: str) -> RefusalKind | None:
+    if kind == "quota":
+        numbers = re.search(r"' is (\d+) Instances.* request delta of (\d+) Instances", detail)
+        is_too_low = int(numbers[1]) < int(numbers[2]) if numbers else "run time" in detail.lower()
+        return "quota-too-low" if is_too_low else "quota-in-use"
+    if kind in ("unavailable", "unreachable") or code == "ResourceInUse":
+        return None
+    # Without a code, botocore itself refused the request, which a newer one may take.
+    return "capacity" if kind == "capacity" else "never" if kind == "other" and code else "later"
 
 
 def _explain_response(error: exceptions.ClientError, action: str) -> AwsError:

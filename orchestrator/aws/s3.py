@@ -83,6 +83,40 @@ def read_range(aws: Aws, uri: str, offset: int, length: int) -> bytes:
     return data
 
 
+def read_versioned(aws: Aws, uri: str) -> tuple[bytes, str] | None:
+    """Return a small object's contents and ETag, or None if there is no such object."""
+    bucket, key = split_uri(uri)
+    try:
+        for attempt in retrying():
+            with attempt, explained("s3:GetObject"):
+                response = aws.client("s3").once("get_object", Bucket=bucket, Key=key)
+                found = response["Body"].read(), response["ETag"]
+    except AwsError as error:
+        if error.code in ("NoSuchKey", "NoSuchBucket"):
+            return None
+        raise
+    return found
+
+
+def write_if_unchanged(aws: Aws, uri: str, contents: bytes, etag: str | None) -> bool:
+    """Write an object if it still has this ETag, or with None if it does not exist. Return whether it was written."""
+    bucket, key = split_uri(uri)
+    condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
+    try:
+        aws.client("s3").put_object(Bucket=bucket, Key=key, Body=contents, **condition)
+    except AwsError as error:
+        if error.code not in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
+            raise
+        found = read_versioned(aws, uri)  # a retry may have lost to its own first try
+        return found is not None and found[0] == contents
+    return True
+
+
+def write_object(aws: Aws, uri: str, contents: bytes) -> None:
+    bucket, key = split_uri(uri)
+    aws.client("s3").put_object(Bucket=bucket, Key=key, Body=contents)
+
+
 def delete_object(aws: Aws, uri: str) -> None:
     bucket, key = split_uri(uri)
     aws.client("s3").delete_object(Bucket=bucket, Key=key)

@@ -19,11 +19,17 @@ class StackOutputs:
     submitter_policy: str = ""
     subnets: tuple[str, ...] = ()
     security_groups: tuple[str, ...] = ()
+    topic: str = ""
+    supervisor: str = ""  # the version of the function's package; empty without `setup --supervisor`
+    other_topics: tuple[str, ...] = ()
+    secret_prefix: str = ""
+    changed: float = 0  # when the stack last was, in seconds since the epoch
 
 
 def stack_outputs(aws: Aws) -> StackOutputs | None:
     """Return the stack's outputs, or None if the region has no finished stack."""
-    outputs = {entry["OutputKey"]: entry["OutputValue"] for entry in (describe_stack(aws) or {}).get("Outputs", ())}
+    stack = describe_stack(aws) or {}
+    outputs = {entry["OutputKey"]: entry["OutputValue"] for entry in stack.get("Outputs", ())}
     if not {"RoleArn", "Bucket", "RepositoryUri"} <= outputs.keys():
         return None
     return StackOutputs(
@@ -33,7 +39,16 @@ def stack_outputs(aws: Aws) -> StackOutputs | None:
         submitter_policy=outputs.get("SubmitterPolicyArn", ""),
         subnets=tuple(filter(None, outputs.get("Subnets", "").split(","))),
         security_groups=tuple(filter(None, [outputs.get("SecurityGroup")])),
+        topic=outputs.get("TopicArn", ""),
+        supervisor=outputs.get("SupervisorVersion", ""),
+        other_topics=tuple(filter(None, parameters_of(stack).get("TopicArns", "").split(","))),
+        secret_prefix=parameters_of(stack).get("SecretPrefix", ""),
+        changed=(stack.get("LastUpdatedTime") or stack["CreationTime"]).timestamp(),
     )
+
+
+def parameters_of(stack: dict[str, Any] | None) -> dict[str, str]:
+    return {entry["ParameterKey"]: entry.get("ParameterValue", "") for entry in (stack or {}).get("Parameters", ())}
 
 
 def describe_stack(aws: Aws, name_or_id: str = STACK_NAME) -> dict[str, Any] | None:

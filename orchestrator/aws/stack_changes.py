@@ -13,7 +13,9 @@ import yaml
 
 from orchestrator.aws.clients import Aws
 from orchestrator.aws.errors import AwsError
-from orchestrator.aws.stack import STACK_NAME, describe_stack
+from orchestrator.aws.s3 import write_object
+from orchestrator.aws.stack import STACK_NAME, describe_stack, parameters_of, stack_outputs
+from orchestrator.aws.supervisor import CODE_PREFIX, build_package, package_version
 from orchestrator.contract.errors import OrchestratorError
 
 _WAIT_SECONDS = 3600
@@ -52,7 +54,7 @@ def propose(aws: Aws, parameters: Mapping[str, str]) -> Iterator[Proposal]:
     Parameters that are not given keep their values. A proposal that is not applied leaves nothing behind.
     """
     stack = _stable_stack(aws, STACK_NAME)
-    previous = {entry["ParameterKey"]: entry.get("ParameterValue", "") for entry in (stack or {}).get("Parameters", ())}
+    previous = parameters_of(stack)
     if stack and "CreateVpc" not in previous:
         raise OrchestratorError(
             f"a stack named {STACK_NAME} exists in {aws.region}, but setup did not make it and leaves it alone; "
@@ -63,35 +65,48 @@ def propose(aws: Aws, parameters: Mapping[str, str]) -> Iterator[Proposal]:
         key: {**previous, **parameters}.get(key, entry["Default"]) for key, entry in outline["Parameters"].items()
     }
     token = f"setup-{uuid.uuid4().hex}"
-    definition = {
-        "StackName": STACK_NAME,
-        "TemplateBody": template(),
-        "Parameters": [{"ParameterKey": key, "ParameterValue": value} for key, value in values.items()],
-        "Capabilities": ["CAPABILITY_IAM"],
-    }
     if stack:
-        yield from _update(aws, stack["StackId"], definition, token)
+        yield from _update(aws, stack["StackId"], values, token)
         return
 
     def create() -> None:
         # A stack that failed to come up cannot be updated, so it is removed, and setup can simply be run again.
         created = aws.client("cloudformation").create_stack(
-            **definition, OnFailure="DELETE", RetainExceptOnCreate=True, ClientRequestToken=token
+            **_definition(values | {"SupervisorVersion": ""}),
+            OnFailure="DELETE",
+            RetainExceptOnCreate=True,
+            ClientRequestToken=token,
         )
         _await_success(aws, created["StackId"], token)
+        if values["SupervisorVersion"]:  # in a second step, as its code must be in the bucket that the first made
+            with propose(aws, parameters) as second:
+                second.apply()
 
-    with_vpc = values["CreateVpc"] == "true"
-    resources = {name: entry for name, entry in outline["Resources"].items() if with_vpc or "Condition" not in entry}
+    has_supervisor = bool(values["SupervisorVersion"])
+    holds = {"HasVpc": values["CreateVpc"] == "true", "HasSupervisor": has_supervisor, None: True}
+    holds["HasEmail"] = has_supervisor and bool(values["Email"])
+    resources = {name: entry for name, entry in outline["Resources"].items() if holds[entry.get("Condition")]}
     yield Proposal([ResourceChange("Add", name, entry["Type"]) for name, entry in resources.items()], create)
 
 
-def _update(aws: Aws, stack_id: str, definition: Mapping[str, Any], token: str) -> Iterator[Proposal]:
-    client = aws.client("cloudformation")
+def _definition(values: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        "StackName": STACK_NAME,
+        "TemplateBody": template(),
+        "Parameters": [{"ParameterKey": key, "ParameterValue": value} for key, value in values.items()],
+        "Capabilities": ["CAPABILITY_IAM"],
+    }
+
+
+def _update(aws: Aws, stack_id: str, values: Mapping[str, str], token: str) -> Iterator[Proposal]:
+    client, definition = aws.client("cloudformation"), _definition(values)
     change_set = {"StackName": STACK_NAME, "ChangeSetName": token}
     executed = False
 
     def execute() -> None:
         nonlocal executed
+        if values["SupervisorVersion"] == package_version() and (stack := stack_outputs(aws)):
+            write_object(aws, f"s3://{stack.bucket}/{CODE_PREFIX}/{package_version()}.zip", build_package())
         client.execute_change_set(**change_set, ClientRequestToken=token)
         executed = True
         _await_success(aws, stack_id, token)

@@ -7,12 +7,13 @@ from typing import Any
 from orchestrator.aws.clients import Aws, retrying
 from orchestrator.aws.errors import AwsError
 from orchestrator.contract.errors import NoSuchRunError, OrchestratorError, UsageError
+from orchestrator.contract.relaunch import NONCE_VARIABLE
 
 _NOT_FOUND_WORDS = ("not found", "could not find", "does not exist", "failed to satisfy constraint")
 _LONGEST_POOL_SECONDS = 21_600
 
 
-def create_job(aws: Aws, request: dict[str, Any], nonce_variable: str) -> None:
+def create_job(aws: Aws, request: dict[str, Any]) -> None:
     """Create exactly one job.
 
     The call has no idempotency token, so a retry may be refused because of the job that its own first try made: for
@@ -25,7 +26,7 @@ def create_job(aws: Aws, request: dict[str, Any], nonce_variable: str) -> None:
         if error.kind in ("credentials", "denied"):
             raise
         variables = _variables_after(error, aws, name)
-        if variables.get(nonce_variable) == request["Environment"][nonce_variable]:
+        if variables.get(NONCE_VARIABLE) == request["Environment"][NONCE_VARIABLE]:
             return
         if error.code == "ResourceInUse":
             raise UsageError(
@@ -65,6 +66,16 @@ def stop_job(aws: Aws, name: str) -> None:
             raise
 
 
+def describe_plan(aws: Aws, name: str) -> dict[str, Any] | None:
+    """Describe a training plan, or return None if there is none of this name."""
+    try:
+        return dict(aws.client("sagemaker").describe_training_plan(TrainingPlanName=name))
+    except AwsError as error:
+        if _is_not_found(error):
+            return None
+        raise
+
+
 def jobs_with_idle_pools(aws: Aws) -> list[str]:
     # SageMaker filters by status after it has made a page, so only the time keeps this from paging through every job.
     query = {"WarmPoolStatusEquals": "Available", "LastModifiedTimeAfter": int(time.time()) - _LONGEST_POOL_SECONDS}
@@ -96,10 +107,12 @@ def _variables_after(refusal: AwsError, aws: Aws, name: str) -> dict[str, str]:
 
 
 def _unknown_outcome(name: str, error: AwsError) -> OrchestratorError:
-    return OrchestratorError(
+    unknown = OrchestratorError(
         f"{name} may have been created and be billing, so look at `orchestrator status {name}` before you submit "
         f"again: {error}"
     )
+    unknown.refusal = None
+    return unknown
 
 
 def _is_not_found(error: AwsError) -> bool:

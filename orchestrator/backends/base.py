@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Literal, Protocol
 
 from orchestrator.contract.errors import OrchestratorError
+from orchestrator.contract.events import Event
 from orchestrator.contract.progress import Progress
 
 if TYPE_CHECKING:
@@ -43,12 +44,15 @@ class Description:
     nodes: int = 0
     instance: str | None = None
     failure_reason: str | None = None
-    stop_reason: str | None = None  # user, max_runtime or max_wait
+    stop_reason: str | None = None  # user, max_runtime or max_wait; of a run, also max_pending or budget
     billable_seconds: float | None = None  # per instance
     training_seconds: float | None = None
     request: dict[str, Any] = field(default_factory=dict)  # as much of it as the backend gives back
     warnings: list[str] = field(default_factory=list)
     checkpoint_location: str | None = None  # an S3 prefix or a folder; None if checkpoints stay on the nodes
+    # These two are never a backend's. A run that has a manifest is described with its jobs, oldest first.
+    jobs: "list[Description] | None" = None
+    reason: str | None = None  # why one of those jobs ended
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Review:
     warnings: list[str] = field(default_factory=list)
     dollars_per_hour: float | None = None  # on demand, for all nodes
     by_code: dict[ReviewCode, str] = field(default_factory=dict)  # the warnings that `doctor --job` must tell apart
+    unwatched: str | None = None  # why only a client that follows the run will relaunch it and notify
 
 
 class CheckpointStore(Protocol):
@@ -101,6 +106,38 @@ class CheckpointStore(Protocol):
     def write(self, key: str, contents: bytes) -> None: ...
 
     def remove(self, keys: Iterable[str]) -> None: ...
+
+
+class RunControl(Protocol):
+    """A run's manifest, and what those who decide about the run need of the backend beyond `Backend`."""
+
+    region: str | None  # None on this machine
+
+    def read(self) -> tuple[bytes, str] | None:
+        """Return the manifest and a tag of its version, or None if there is none."""
+
+    def write(self, contents: bytes, version: str | None) -> bool:
+        """Replace this version of the manifest, or with None make the first. Return False if another write won."""
+
+    def remove(self) -> None:
+        """Remove the manifest of a run that was refused, so that its name is free."""
+
+    def mark_done(self) -> None:
+        """Record that the run needs no more decisions."""
+
+    def create_job(self, request: dict[str, Any]) -> None:
+        """Try once to create a job. An error's `refusal` says whether it may exist all the same."""
+
+    def release_pool(self, job: str) -> None:
+        """End the job's warm pool, and return once it is gone."""
+
+    def events(self, job: Description, kinds: Sequence[str], start: float, end: float) -> list[Event]:
+        """Return the job's events of these kinds in this period, as far as they can be read in a few seconds."""
+
+    def secret(self, name: str, reference: str) -> str:
+        """Return the value of an entry of `secrets`."""
+
+    def publish(self, topic: str, subject: str, text: str) -> None: ...
 
 
 class Backend(Protocol):
@@ -151,6 +188,18 @@ class Backend(Protocol):
 
     def hourly_price(self, description: Description) -> float | None:
         """Return the on-demand dollars per hour for all of the job's nodes, where known."""
+
+    def instance_price(self, instance: str) -> float | None:
+        """Return the on-demand dollars per hour for one instance, or None if AWS lists no price."""
+
+    def control(self, manifest: str) -> RunControl:
+        """Open the manifest at this location, which a job's request names."""
+
+    def find_manifest(self, run: str) -> str | None:
+        """Return the location of the manifest of a run that has no job by its name, if it has one."""
+
+    def open_manifests(self) -> list[str]:
+        """Return the locations of the manifests that need more decisions, as far as this machine knows them."""
 
     def read_staged(self, name: str, channel: str, file: str) -> bytes:
         """Read a small file that was uploaded for the job."""

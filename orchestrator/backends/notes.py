@@ -1,4 +1,7 @@
-"""A cache of each SageMaker job's region, and of prices. Losing it costs only a call to AWS, or a --region."""
+"""A cache of each SageMaker job's region, of the buckets that hold manifests, and of prices.
+
+Losing it costs only a call to AWS, or a --region.
+"""
 
 import json
 import time
@@ -26,6 +29,16 @@ def forget_region(name: str) -> None:
 def region_of(name: str) -> str | None:
     region = _read(_path("regions", name))
     return region if isinstance(region, str) else None
+
+
+def remember_bucket(region: str, bucket: str) -> None:
+    """Note that a run with a manifest was submitted to this bucket."""
+    _write(_path("buckets", region), sorted({*buckets_in(region), bucket}))
+
+
+def buckets_in(region: str) -> list[str]:
+    buckets = _read(_path("buckets", region))
+    return list(map(str, buckets)) if isinstance(buckets, list) else []
 
 
 def cached_price(region: str, instance: str, look_up: Callable[[], float | None]) -> float | None:

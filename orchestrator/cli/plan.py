@@ -1,37 +1,65 @@
-"""What a SageMaker job will use and cost, shown before it is confirmed."""
+"""What a SageMaker run will use and cost, shown before it is confirmed."""
 
-from typing import Any
-
-from orchestrator.backends.sagemaker.description import fleet_choices
 from orchestrator.cli.output import Output
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.layout import OWN_CHANNELS
+from orchestrator.contract.relaunch import MAX_JOBS
+from orchestrator.job.request.fleets import describe_instances
+from orchestrator.job.request.submission import RunPolicy
+from orchestrator.runs.launch import Launch
+from orchestrator.runs.relaunch.spending import max_runtime, runtime_is_per_job
 
 
-def show_plan(out: Output, request: dict[str, Any], dollars_per_hour: float | None) -> None:
-    spot = request.get("EnableManagedSpotTraining")
+def show_plan(out: Output, launch: Launch, dollars_per_hour: float | None) -> None:
+    request, policy = launch.submission.request, launch.submission.policy
     seconds = request["StoppingCondition"]["MaxRuntimeInSeconds"]
-    fleets = [
-        " and ".join(f"{count} x {instance}" for instance, count in fleet.items())
-        for fleet in fleet_choices(request["ResourceConfig"])
-    ]
     inputs = {
         f"input {channel['ChannelName']}": channel["DataSource"].get("S3DataSource", {}).get("S3Uri", "file system")
         for channel in request["InputDataConfig"]
         if channel["ChannelName"] not in OWN_CHANNELS
     }
-    price = "not known"
+    price, most = "not known", launch.most_dollars() if dollars_per_hour is not None else None
     if dollars_per_hour is not None:
         price = f"${dollars_per_hour:,.2f} an hour on demand, ${dollars_per_hour * seconds / 3600:,.2f} at the limit"
-        price += "; spot costs less" if spot else ""
+        price += "; spot costs less" if request.get("EnableManagedSpotTraining") else ""
     rows = {
         "run": request["TrainingJobName"],
-        "nodes": ", else ".join(fleets) + (", spot" if spot else ""),
+        "nodes": describe_instances(request),
+        "training plan": request["ResourceConfig"].get("TrainingPlanArn"),
         "image": request["AlgorithmSpecification"].get("TrainingImage", ""),
         "role": request["RoleArn"],
         **inputs,
         "results": request["OutputDataConfig"]["S3OutputPath"],
-        "time limit": format_duration(seconds),
+        **(_policy_rows(policy) if policy else {}),
+        "time limit": format_duration(seconds) + (_time_limit_note(policy, seconds) if policy else ""),
         "price": price,
+        "at most": _most(most, policy),
     }
-    out.table([[(label, "dim"), value] for label, value in rows.items()])
+    out.table([[(label, "dim"), value] for label, value in rows.items() if value])
+
+
+def _policy_rows(policy: RunPolicy) -> dict[str, str]:
+    if not policy.times:
+        return {"notify": ", ".join(policy.notify)}
+    return {
+        "relaunch": f"after {', '.join(policy.when)}; up to {policy.times} in a row without a new checkpoint",
+        "fallback": "; then ".join(describe_instances(choice.request) for choice in policy.choices[1:]),
+        "notify": ", ".join(policy.notify),
+    }
+
+
+def _time_limit_note(policy: RunPolicy, seconds: int) -> str:
+    if seconds < max_runtime(policy.choices[0]):
+        return ", which is what the budget buys"
+    if runtime_is_per_job(policy):
+        return " for each job"
+    return " for all jobs together" if policy.times else ""
+
+
+def _most(dollars: float | None, policy: RunPolicy | None) -> str:
+    if dollars is None:
+        return "not known"
+    text = f"${dollars:,.2f} for the whole run's instance time; storage, logs and traffic come on top"
+    if policy and runtime_is_per_job(policy) and not policy.budget:
+        return f"{text}. That is {MAX_JOBS} jobs; `budget` sets a lower limit"
+    return text

@@ -39,7 +39,9 @@ def start_and_follow(out: Output, launch: Launch, *, detach: bool, yes: bool) ->
     if launch.on == "sagemaker":
         from orchestrator.cli.plan import show_plan  # it imports botocore, which is slow
 
-        show_plan(out, launch.submission.request, outcome.dollars_per_hour)
+        show_plan(out, launch, outcome.dollars_per_hour)
+        if outcome.unwatched:
+            out.warn(f"nobody will be watching: {outcome.unwatched}" if detach else outcome.unwatched)
         if not (yes or out.confirm("Start it?")):
             raise OrchestratorError("nothing was started")
     with out.progress() as progress:
@@ -50,7 +52,7 @@ def start_and_follow(out: Output, launch: Launch, *, detach: bool, yes: bool) ->
         name = launch.submission.name
         out.warn(f"{name} may have started; `orchestrator status {name}` tells, and `orchestrator stop {name}` ends it")
         raise
-    printer = _RunPrinter(out, run)
+    printer = _RunPrinter(out, run, outcome.unwatched)
     try:
         resumed = f", from the checkpoints of {launch.origin.name}" if launch.origin else ""
         out.say("Started ", (run.name, "bold"), f" on {run.on}{resumed}")
@@ -61,7 +63,7 @@ def start_and_follow(out: Output, launch: Launch, *, detach: bool, yes: bool) ->
         printer.leave()
         _summarise_and_exit(out, run, printer.state, _INTERRUPTED)
     except (OrchestratorError, OSError):
-        _warn_still_billing(out, run)
+        _warn_still_billing(out, run, outcome.unwatched)
         raise
     _summarise_and_exit(out, run, printer.state)
 
@@ -69,8 +71,9 @@ def start_and_follow(out: Output, launch: Launch, *, detach: bool, yes: bool) ->
 class _RunPrinter:
     """Prints a run's phases, lines and warnings as they come, and keeps its state."""
 
-    def __init__(self, out: Output, run: Run) -> None:
+    def __init__(self, out: Output, run: Run, unwatched: str | None) -> None:
         self.state = RunState()
+        self._unwatched = unwatched
         self._out = out
         self._run = run
         self._seen_lines = 0
@@ -102,7 +105,7 @@ class _RunPrinter:
         """Handle Ctrl-C: detach from a run on SageMaker, or stop a run on this machine."""
         backend = self._run.backend
         if not isinstance(backend, MachineBackend):
-            _warn_still_billing(self._out, self._run)
+            _warn_still_billing(self._out, self._run, self._unwatched)
             return
         try:
             self._run.stop()
@@ -113,10 +116,12 @@ class _RunPrinter:
             self._run.wait()
 
 
-def _warn_still_billing(out: Output, run: Run) -> None:
+def _warn_still_billing(out: Output, run: Run, unwatched: str | None) -> None:
     if run.on == "sagemaker":
         out.note()
         out.warn(f"detached: {run.name} goes on, and is still billing; `orchestrator stop {run.name}` ends it")
+        if unwatched:
+            out.warn(f"nobody is watching: {unwatched}")
 
 
 def _summarise_and_exit(out: Output, run: Run, state: RunState, exit_code: int | None = None) -> NoReturn:

@@ -1,20 +1,18 @@
 """A run's status in words, and the commands that come next."""
 
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from orchestrator.backends.base import FINAL_STATES
 from orchestrator.cli.output import Output, Part
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.state.checkpoint import Checkpoint
 from orchestrator.contract.state.node import Attempt
+from orchestrator.runs.relaunch.endings import REASONS, STOP_REASONS
 from orchestrator.runs.status import Status
 
 STATE_STYLES = {"pending": "yellow", "running": "cyan", "completed": "green", "failed": "red", "stopped": "yellow"}
-
-_STOP_REASONS = {
-    "max_runtime": "it reached max_runtime before it had finished",
-    "max_wait": "it reached max_wait before it had finished",
-}
 
 
 def show_status(out: Output, status: Status) -> None:
@@ -22,8 +20,10 @@ def show_status(out: Output, status: Status) -> None:
     phases = status.description.phases
     if phases and phases[-1].name == status.phase and phases[-1].message:
         out.say(phases[-1].message)
-    if status.stop_reason in _STOP_REASONS:
-        out.say(_STOP_REASONS[status.stop_reason].capitalize() + ".")
+    if status.stop_reason in STOP_REASONS:
+        out.say(STOP_REASONS[status.stop_reason].capitalize() + ".")
+    if len(status.jobs) > 1:
+        out.table([_job_row(number, job) for number, job in enumerate(status.jobs, 1)], indent="  ")
     if len(status.history) > 1 or any(attempt.checkpoint for attempt in status.history):
         out.table([_attempt_row(attempt) for attempt in status.history], indent="  ")
     if status.checkpoint:
@@ -89,12 +89,23 @@ def _headline(status: Status) -> list[Part]:
     elapsed = format_duration(max(0, (description.ended or time.time()) - description.created))
     machines = f"{description.nodes} x {description.instance}" if description.instance else None
     facts = [status.on, machines or f"{description.nodes} node{'s' * (description.nodes != 1)}"]
+    if len(status.jobs) > 1:
+        facts.append(f"{len(status.jobs)} jobs")
     if status.attempts > 1:
         facts.append(f"{status.attempts} attempts")
     when = f" after {elapsed}" if status.state in FINAL_STATES else f" for {elapsed}"
     phase = f", {status.phase.lower()}" if status.phase else ""
     state = (status.state, f"bold {STATE_STYLES[status.state]}")
     return [(status.name, "bold"), " ", state, when + phase, (f" ({', '.join(facts)})", "dim")]
+
+
+def _job_row(number: int, job: Mapping[str, Any]) -> list[Part]:
+    facts = [
+        job["instance"],
+        job["spot"] and "spot",
+        REASONS.get(job["reason"], job["reason"] != "user" and job["reason"]),
+    ]
+    return [f"job {number}", (job["state"], STATE_STYLES[job["state"]]), job["name"], ", ".join(filter(None, facts))]
 
 
 def _attempt_row(attempt: Attempt) -> list[Part]:

@@ -8,23 +8,27 @@ from typing import Literal
 from orchestrator.aws import access
 from orchestrator.aws.clients import Aws
 from orchestrator.aws.errors import AwsError
+from orchestrator.aws.messages import has_subscriber
 from orchestrator.aws.s3 import split_uri
 from orchestrator.aws.stack import StackOutputs, stack_outputs
-from orchestrator.backends.sagemaker import review
+from orchestrator.aws.supervisor import why_outdated
+from orchestrator.backends.sagemaker import review, supervision
 from orchestrator.backends.sagemaker.target import role_and_bucket
 from orchestrator.contract.errors import UsageError
+from orchestrator.contract.relaunch import MANIFEST_PREFIX
 from orchestrator.images.docker import docker_problem
+from orchestrator.job.checks.fallbacks import fallback_jobs
 from orchestrator.job.checks.request import check_request
 from orchestrator.job.instances import has_efa
-from orchestrator.job.request.build import ROOT_PREFIX, build_request
-from orchestrator.job.request.submission import Target
+from orchestrator.job.request.build import ROOT_PREFIX, build_policy, build_request
+from orchestrator.job.request.submission import RunPolicy, Target
 from orchestrator.job.spec.model import BuiltImage, Job, Vpc
 
 Readiness = Literal["ok", "warning", "failed"]
 
 _OLDEST_TORCH = (2, 2)
 _SAMPLE_JOB = {"name": "sample", "train": "true", "instance": "ml.g4dn.xlarge", "nodes": 2}
-_BEFORE_AWS = ("stack", "role", "bucket", "quota", "security groups")
+_BEFORE_AWS = ("stack", "supervisor", "role", "bucket", "quota", "security groups")
 _CHECKPOINT_ACTIONS = {
     "sagemaker": ("s3:PutObject", "s3:GetObject"),
     "agent": ("s3:PutObject", "s3:GetObject", "s3:DeleteObject", "s3:AbortMultipartUpload"),
@@ -80,6 +84,7 @@ def _account_checks(aws: Aws, given: Job | None) -> Iterator[Check]:
         yield Check("stack", "ok", f"found in {aws.region}")
     else:
         yield Check("stack", "warning" if role and bucket and job.vpc is not True else "failed", problem)
+    yield _guarded("supervisor", lambda: _supervisor_check(aws, job, stack, role, bucket))
 
     unset = "there is none; run `orchestrator setup`, or name one in the job file"
     if role:
@@ -91,9 +96,12 @@ def _account_checks(aws: Aws, given: Job | None) -> Iterator[Check]:
     else:
         yield Check("bucket", "failed", unset)
 
-    request = check_request(build_request(job, Target(aws.region, "", "any", ""), "any", "", {}), job).request
-    quota = _reviewed("quota", f"allows {job.nodes} x {' or '.join(job.instance)}", review.check_quotas(aws, request))
+    request, *fallbacks = (choice.request for choice in _policy(aws, job, stack, role, bucket).choices)
+    allows = f"allows {job.nodes} x {' or '.join(job.instance)}"
+    quota = _reviewed("quota", allows, review.check_quotas(aws, request, fallbacks))
     yield quota if given or quota.state == "ok" else Check("quota", "warning", f"for a sample job, {quota.detail}")
+    if job.training_plan and role:
+        yield _reviewed("training plan", job.training_plan, review.check_training_plan(aws, request))
     for name, data in job.inputs.items():
         if data.uri:
             yield _reviewed(f"input {name}", data.uri, review.check_input(aws, name, data.uri))
@@ -102,6 +110,34 @@ def _account_checks(aws: Aws, given: Job | None) -> Iterator[Check]:
     if job.checkpoints.sync == "agent":
         yield _boto3_check(job)
     yield _guarded("security groups", lambda: _security_group_check(aws, given, stack))
+
+
+def _policy(aws: Aws, job: Job, stack: StackOutputs | None, role: str | None, bucket: str | None) -> RunPolicy:
+    """Return the job's policy, with requests that are good enough to be checked."""
+    role = role or "arn:aws:iam::123456789012:role/any"
+    target = Target(aws.region, role, bucket or "any", "", topic=stack.topic if stack else "")
+    jobs = (job, *fallback_jobs(job))
+    requests = [check_request(build_request(one, target, "any", "", {}), one).request for one in jobs]
+    return build_policy(job, target, list(zip(jobs, requests, strict=True)))
+
+
+def _supervisor_check(
+    aws: Aws, job: Job, stack: StackOutputs | None, role: str | None, bucket: str | None
+) -> tuple[Readiness, str]:
+    policy = _policy(aws, job, stack, role, bucket) if job.has_manifest else None
+    if "sns" in job.notify and not (stack and stack.topic):
+        return "failed", f"`notify: sns` needs the stack's topic; {supervision.UPDATE_FIX}"
+    unwatched, problems = supervision.review_supervision(aws, policy) if policy else (None, [])
+    if unwatched:
+        return "warning", unwatched
+    if not (stack and stack.supervisor):
+        return "ok", "none; `orchestrator setup --supervisor` lets runs relaunch and notify with no client attached"
+    if outdated := why_outdated(stack.supervisor, check_botocore=True):
+        problems.append(f"{outdated}; {supervision.UPDATE_FIX}")
+    problems += filter(None, [supervision.why_not_supervised(aws, stack, None)])
+    if "sns" in job.notify and not has_subscriber(aws, stack.topic):
+        problems.append("its topic has no confirmed subscriber; `orchestrator setup --email ADDRESS` mails a link")
+    return ("warning", "\n".join(dict.fromkeys(problems))) if problems else ("ok", "deployed, current and running")
 
 
 def _role_check(aws: Aws, role: str, bucket: str | None, job: Job) -> tuple[Readiness, str]:
@@ -114,6 +150,9 @@ def _role_check(aws: Aws, role: str, bucket: str | None, job: Job) -> tuple[Read
         for action, arn, fix in _role_needs(role, aws.region, bucket, job):
             if not access.is_allowed(aws, role, action, arn):
                 return "warning", f"the policies of {role} lack {action} on {arn}; {fix}"
+        manifests = f"arn:{role.split(':')[1]}:s3:::{bucket}/{MANIFEST_PREFIX}/runs/*"
+        if job.has_manifest and bucket and access.is_allowed(aws, role, "s3:PutObject", manifests):
+            return "warning", f"{role} may write {manifests}, so a script could lift its run's budget; deny that"
     except AwsError:
         return "ok", f"{role} (its permissions could not be simulated)"
     return "ok", role

@@ -34,6 +34,7 @@ class Fault:
         details: dict[str, dict[str, Any]] = {
             "signal": {"host": target.node, "signum": self.signal, "pid": target.pid},
             "freeze": {"host": target.node},
+            "kill": {"host": target.node},
             "stop": {"grace": STOP_GRACE_SECONDS},
         }
         return {"action": self.action, **details.get(self.action, {})}
@@ -45,6 +46,7 @@ FAULTS = {
         Fault("kill-rank", "signal", signal.SIGKILL),
         Fault("stall-rank", "signal", signal.SIGSTOP, hangs=True),
         Fault("freeze-node", "freeze", hangs=True),
+        Fault("kill-node", "kill"),
         Fault("stop", "stop"),
         Fault("spot", "interrupt"),
     )

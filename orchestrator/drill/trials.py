@@ -33,12 +33,17 @@ from orchestrator.job.names import run_name
 from orchestrator.job.spec.model import Job
 from orchestrator.runs.api import submit
 from orchestrator.runs.following import follow_run
+from orchestrator.runs.lookup import find_run
 from orchestrator.runs.run import Run
 from orchestrator.runs.status import Status
 
 _SHARES = (0.5, 0.2)  # of the job, at which the fault is injected; the second is for a job that outran the first
 _TIMEOUT_SECONDS = 40  # beyond hang_timeout, for a hang to be ended
 _GIVE_UP_GRACE_SECONDS = 5
+_UNATTENDED = (
+    "A lost node ended the run, and the drill went on with `resume`. For it to go on by itself, add to the job file\n"
+    "    relaunch: 3"
+)
 
 
 class Drill:
@@ -54,7 +59,8 @@ class Drill:
         if own is None or own <= (parse_timeout(hang_timeout) or own):
             hang_timeout = job.hang_timeout
         # On spot, a node that is lost is waited for until SageMaker acts, and here nothing would.
-        self.job = job.model_copy(update={"hang_timeout": hang_timeout, "spot": False, "max_wait": None})
+        changes = {"hang_timeout": hang_timeout, "spot": False, "max_wait": None}
+        self.job = job.model_copy(update={**changes, "notify": []})  # nobody is to be woken for a drill
         self.warnings: list[str] = []  # of risks that no fault need show
         self._on = on
         self._progress = progress
@@ -104,6 +110,8 @@ class Drill:
             status = run.status(record.events)
         record.runs.append(run.name)
         if run.can_resume():
+            if status.jobs[-1]["reason"] == "node-lost" and _UNATTENDED not in self.warnings:
+                self.warnings.append(_UNATTENDED)
             with _stopped_on_exit(run.resume(name=self._name(f"{fault.name}-resumed"))) as resumed:
                 status = resumed.wait()
             record.runs.append(resumed.name)
@@ -132,6 +140,7 @@ def _stopped_on_exit(run: Run) -> Iterator[Run]:
     try:
         yield run
     finally:
+        run.stop()
         RunFolder.named(run.jobs.latest).order("stop", grace=0)
         run.wait()
 
@@ -165,7 +174,8 @@ def _scripts_files(folder: RunFolder) -> dict[str, Path]:
 
 def _with_model_compared(trial: Trial, baseline: str) -> Trial:
     """Add how the model differs from the baseline's. That fails no trial, as many scripts differ from run to run."""
-    names = differing_files(*(RunFolder.named(run).results / "model" for run in (baseline, trial.runs[-1])))
+    folders = (RunFolder.named(find_run(run).latest) for run in (baseline, trial.runs[-1]))
+    names = differing_files(*(folder.results / "model" for folder in folders))
     advice = (
         f"The model differs from that of the run without a fault, in {name_some(names)}. If two plain runs give "
         "equal models, the checkpoint lacks something, such as the optimizer, the random state or the place in the "

@@ -8,7 +8,9 @@ from typing import Any
 
 from orchestrator.contract.errors import UsageError
 from orchestrator.contract.layout import AGENT_CHANNEL, AGENT_FILE, PLAN_CHANNEL, PLAN_FILE, SOURCE_CHANNEL
+from orchestrator.contract.plan import Plan
 from orchestrator.job.checks.code import code_problems
+from orchestrator.job.checks.fallbacks import fallback_jobs, fallback_problems
 from orchestrator.job.checks.files import content_problems
 from orchestrator.job.checks.key_warnings import key_warnings
 from orchestrator.job.checks.keys import key_problems
@@ -16,12 +18,12 @@ from orchestrator.job.checks.launchers import launcher_warnings
 from orchestrator.job.checks.request import check_request
 from orchestrator.job.instances import has_gpus
 from orchestrator.job.request.agent import build_agent
-from orchestrator.job.request.build import build_plan, build_request, instances_of
+from orchestrator.job.request.build import build_plan, build_policy, build_request, instances_of
 from orchestrator.job.request.bundle import all_files, size_warning, source_files
 from orchestrator.job.request.stored import JOB_FILE, read_stored_job, store_job
 from orchestrator.job.request.submission import Submission, Target, Upload
 from orchestrator.job.request.uploads import make_upload, source_upload
-from orchestrator.job.spec.model import Job
+from orchestrator.job.spec.model import Job, for_rehearsal
 from orchestrator.job.spec.overrides import Overrides, apply_overrides, remove, resolve_paths
 from orchestrator.job.spec.problems import Origins, Problem
 from orchestrator.job.spec.validation import validate
@@ -53,9 +55,12 @@ def resumed_submission(
     job._origins = origins
     if job.vpc is True and old.vpc is not True and not target.subnets:
         problems.append(Problem(("vpc",), "was not the stack's in that run; give its subnets and security_groups"))
-    if problems := problems + (validated.problems or list(key_problems(job, on))):
+    if "sns" in job.notify and not target.topic and on == "sagemaker":
+        problems.append(Problem(("notify",), "did not use the stack's topic in that run; give its ARN, as sns:ARN"))
+    if problems := problems + (validated.problems or list(key_problems(job, on)) or list(fallback_problems(job, on))):
         raise origins.error(problems)
 
+    job = job if on == "sagemaker" else for_rehearsal(job)
     unchanged = {SOURCE_CHANNEL} | {
         channel
         for channel, data in old.inputs.items()
@@ -67,8 +72,7 @@ def resumed_submission(
         if channel["ChannelName"] in unchanged
     }
     submission = _assemble(job, replace(target, role=job.role or target.role), name, secrets.token_hex(8), reused)
-    if any(map(has_gpus, instances_of(job))) and "-cpu-" in target.image:
-        submission.warnings.append("The run keeps its CPU image, so it will not use the new instance's GPUs.")
+    submission.warnings.extend(_cpu_image_warnings(job, target))
     return submission
 
 
@@ -78,11 +82,7 @@ def _assemble(job: Job, target: Target, name: str, nonce: str, reused: Mapping[s
     `reused` has the S3 prefixes of the channels that an earlier run uploaded.
     """
     plan = build_plan(job)
-    plan_files = {PLAN_FILE: plan.to_json().encode(), JOB_FILE: store_job(job, target)}
-    uploads = [
-        make_upload(AGENT_CHANNEL, {AGENT_FILE: build_agent()}, target.bucket),
-        make_upload(PLAN_CHANNEL, plan_files, target.bucket),
-    ]
+    uploads = [make_upload(AGENT_CHANNEL, {AGENT_FILE: build_agent()}, target.bucket), _plan_upload(plan, job, target)]
     warnings = list(launcher_warnings(job))
     try:
         if job.source and SOURCE_CHANNEL not in reused:
@@ -101,9 +101,39 @@ def _assemble(job: Job, target: Target, name: str, nonce: str, reused: Mapping[s
     checked = check_request(build_request(job, target, name, nonce, staged), job)
     if checked.problems:
         raise job._origins.error(checked.problems)
-    return Submission(
-        checked.request, plan, uploads, [*key_warnings(job, checked.request), *warnings, *checked.warnings]
-    )
+    warnings = [*key_warnings(job, checked.request), *warnings, *checked.warnings]
+    submission = Submission(checked.request, plan, uploads, warnings)
+    return _with_policy(submission, job, target, nonce, staged) if job.has_manifest else submission
+
+
+def _with_policy(submission: Submission, job: Job, target: Target, nonce: str, staged: Mapping[str, str]) -> Submission:
+    """Add what later jobs need. Each fallback's request is built and checked now, as nobody will be there to fix it."""
+    uploads, warnings = list(submission.uploads), list(submission.warnings)
+    choices = [(job, submission.request)]
+    for number, fallback in enumerate(fallback_jobs(job), 1):
+        plan = _plan_upload(build_plan(fallback), job, target)  # `resume` starts from the job as it was written
+        uploads += [plan] if plan not in uploads else []
+        request = build_request(fallback, target, submission.name, nonce, {**staged, PLAN_CHANNEL: plan.uri})
+        if (checked := check_request(request, fallback)).problems:
+            raise job._origins.error(checked.problems)
+        # Without max_wait, which `spot: false` leaves with nothing to do.
+        quiet = fallback.model_copy(update={"max_wait": None, "relaunch": None})
+        found = [*key_warnings(quiet, checked.request), *check_request(request, quiet).warnings]
+        found += _cpu_image_warnings(fallback, target) if not any(map(has_gpus, instances_of(job))) else []
+        warnings += [f"Under fallback {number}: {warning}" for warning in found if warning not in submission.warnings]
+        choices.append((fallback, checked.request))
+    return replace(submission, uploads=uploads, warnings=warnings, policy=build_policy(job, target, choices))
+
+
+def _plan_upload(plan: Plan, job: Job, target: Target) -> Upload:
+    files = {PLAN_FILE: plan.to_json().encode(), JOB_FILE: store_job(job, target)}
+    return make_upload(PLAN_CHANNEL, files, target.bucket)
+
+
+def _cpu_image_warnings(job: Job, target: Target) -> list[str]:
+    if any(map(has_gpus, instances_of(job))) and "-cpu-" in target.image:
+        return ["The run keeps its CPU image, so it will not use the new instance's GPUs."]
+    return []
 
 
 def _input_upload(job: Job, channel: str, folder: Path, bucket: str) -> Upload:

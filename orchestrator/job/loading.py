@@ -9,11 +9,12 @@ from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
+from orchestrator.job.checks.fallbacks import fallback_problems
 from orchestrator.job.checks.files import file_problems
 from orchestrator.job.checks.keys import key_problems
 from orchestrator.job.checks.request import request_problems
 from orchestrator.job.spec.document import UnreadableError, read_document
-from orchestrator.job.spec.model import Job, as_tree
+from orchestrator.job.spec.model import Job, as_tree, for_rehearsal
 from orchestrator.job.spec.overrides import Overrides, Tree, apply_overrides, resolve_paths, with_local
 from orchestrator.job.spec.problems import MAX_SHOWN, Origins, Problem
 from orchestrator.job.spec.validation import Validated, validate
@@ -61,13 +62,23 @@ def _checked_job(tree: Tree, origins: Origins, on: str | None, problems: list[Pr
         problems += _blame_local(_backend_problems(local, on), local_keys)
     else:
         problems += _blame_local(_problems_on_every_backend(written, local), local_keys)
-    if problems:
+    # A rehearsal never falls back, but it is where a mistake in the list should show.
+    if problems := problems or _new_fallback_problems(written.job, "sagemaker" if on == "sagemaker" else "compose"):
         raise origins.error(problems)
 
     chosen = written if on in (None, "sagemaker") else local
     job = chosen.job.model_copy(update={"local": {}} if on else None)
+    if on not in (None, "sagemaker"):
+        job = for_rehearsal(job)
     job._origins = origins
     return job
+
+
+def _new_fallback_problems(job: Job, on: str) -> list[Problem]:
+    """Return the mistakes of `relaunch.fallback`, unless the job that it changes is only valid under `local:`."""
+    if not (job.relaunch and job.relaunch.fallback) or any(key_problems(job, on)) or request_problems(job):
+        return []
+    return list(fallback_problems(job, on))
 
 
 def _problems_on_every_backend(written: Validated, local: Validated) -> list[Problem]:

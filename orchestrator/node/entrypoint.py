@@ -13,6 +13,7 @@ from typing import NoReturn
 from orchestrator.contract.errors import UsageError
 from orchestrator.contract.layout import ROOT_VARIABLE, SAGEMAKER_ROOT, Layout
 from orchestrator.contract.plan import Plan
+from orchestrator.contract.relaunch import MANIFEST_VARIABLE, run_of
 from orchestrator.diagnosis.evidence import blame_nodes
 from orchestrator.node.agent import STOP_SIGNALS, run_agent
 from orchestrator.node.config import toolkit
@@ -36,7 +37,7 @@ def main() -> NoReturn:
     stop_requested: list[int] = []
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: stop_requested.append(number))
-    console = Console(os.environ.get("TRAINING_JOB_NAME") or "job")
+    console = Console(run_of(os.environ.get(MANIFEST_VARIABLE, "")) or os.environ.get("TRAINING_JOB_NAME") or "job")
     exit_code = _run(layout, arguments, console, stop_requested)
     console.flush()
     os._exit(exit_code)  # without waiting for threads that a lost node may keep blocked

@@ -29,6 +29,11 @@ def diagnose_files(paths: Iterable[str]) -> Verdict:
 def diagnose_run(jobs: RunJobs) -> Verdict:
     """Return the verdict on a run, from its log and from what the platform says."""
     description, log_errors = jobs.describe(), list[str]()
+    if description.jobs is not None and description.state == "failed":
+        last = description.jobs[-1] if description.jobs else None
+        if not last or not last.phases or last.failure_reason != description.failure_reason:  # no log can explain it
+            return status_of(description, jobs.on, RunState()).verdict or Verdict("unknown", "The run failed.")
+        jobs, description = RunJobs(last.name, jobs.on, jobs.backend), last  # the verdicts of earlier jobs are history
     logs = [("log", _run_lines(jobs, log_errors)), ("platform", _platform_lines(description))]
     verdict = blame_checkpoint_sync(description, diagnose_logs(logs))
     if is_internal_error(description.failure_reason):
@@ -71,7 +76,7 @@ def _run_lines(jobs: RunJobs, log_errors: list[str]) -> Iterator[str]:
 
 def _platform_lines(description: Description) -> Iterable[str]:
     """Return the description as the SageMaker SDK would print it, which is the form that `postmortem` knows."""
-    lines = [f"{phase.name} - {phase.message}" for phase in description.phases]
+    lines = [f"{phase.name} - {phase.message}" for phase in (description.jobs or [description])[-1].phases]
     if description.failure_reason:
         lines += description.failure_reason.split("\n")
     return lines + {"failed": ["Training job failed"], "completed": ["Training job completed"]}.get(

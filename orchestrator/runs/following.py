@@ -53,7 +53,11 @@ def follow_run(
         yield describe_with_retries()
         return
     while description.state not in FINAL_STATES:
+        jobs.supervise()
         if time.monotonic() >= deadline:
             raise TimeoutError(f"{jobs.run_name} is still {description.state}")
         time.sleep(interval)
         yield (description := describe_with_retries())
+    if description.jobs is not None:
+        jobs.supervise(has_ended=True)
+        yield describe_with_retries()  # with what came of its last notification

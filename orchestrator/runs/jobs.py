@@ -11,7 +11,10 @@ from orchestrator.contract.progress import Progress
 
 
 class RunJobs:
-    """A run's jobs on one backend. Its log spans all of them, and everything else comes from the latest."""
+    """A run's jobs on one backend. Its log spans all of them, and everything else comes from the latest.
+
+    As it is, this serves a run without a manifest, which has one job. `relaunch/jobs.py` extends it to the others.
+    """
 
     def __init__(self, run_name: str, on: str, backend: Backend) -> None:
         self.run_name = run_name
@@ -19,6 +22,7 @@ class RunJobs:
         self.on = on
         self.backend = backend
         self.poll_seconds = 2.0 if on == "sagemaker" else 0.1
+        self.problem: str | None = None  # with the run's manifest
 
     @property
     def latest(self) -> str:
@@ -26,7 +30,11 @@ class RunJobs:
         return self.job_names[-1]
 
     def describe(self) -> Description:
-        return replace(self.backend.describe(self.latest), name=self.run_name)
+        job = self.backend.describe(self.latest)
+        return replace(job, name=self.run_name, warnings=[*job.warnings, *filter(None, [self.problem])])
+
+    def supervise(self, *, has_ended: bool = False) -> None:
+        """Relaunch and notify as is due, for a caller that follows the run. Without a manifest, nothing ever is."""
 
     def logs(
         self, *, node: str | None = None, follow: bool = False, containing: Sequence[str] = (), tail: Tail | None = None

@@ -1,5 +1,6 @@
 """Starts a run, from a job or from an earlier run."""
 
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,11 +15,14 @@ from orchestrator.job.assemble import make_submission, resumed_submission
 from orchestrator.job.loading import for_backend
 from orchestrator.job.names import run_name
 from orchestrator.job.request.stored import JOB_FILE, read_stored_job
-from orchestrator.job.request.submission import Submission
+from orchestrator.job.request.submission import Choice, RunPolicy, Submission
 from orchestrator.job.spec.model import Job
 from orchestrator.runs.checkpoints.copying import CheckpointSource
 from orchestrator.runs.jobs import RunJobs
 from orchestrator.runs.lookup import find_run
+from orchestrator.runs.relaunch.manifest import RunManifest
+from orchestrator.runs.relaunch.spending import most_dollars
+from orchestrator.runs.relaunch.starting import first_job, look_up_prices, start_run
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Launch:
     backend: Backend
     submission: Submission
     origin: CheckpointSource | None = None
+    manifest: RunManifest | None = None
 
     @classmethod
     def of(
@@ -50,7 +55,7 @@ class Launch:
         submission = make_submission(job, target, name, dry_run=dry_run)
         if origin:
             submission.warnings.extend(origin.review(submission.plan))
-        return cls(on, backend, submission, origin)
+        return cls(on, backend, submission, origin)._with_manifest(dry_run=dry_run)
 
     @classmethod
     def resuming(
@@ -75,11 +80,12 @@ class Launch:
         name = run_name(str(read_stored_job(stored)[0]["name"]), name)
         submission = resumed_submission(stored, description.request, overrides, name, jobs.on)
         submission.warnings.extend(origin.review(submission.plan))
-        return cls(jobs.on, jobs.backend, replace(submission, resumes=jobs.run_name), origin)
+        return cls(jobs.on, jobs.backend, replace(submission, resumes=jobs.run_name), origin)._with_manifest()
 
     def submit(self, progress: Progress, *, detach: bool) -> RunJobs:
         """Review, stage and start the run without asking."""
-        for warning in [*self.submission.warnings, *self.review().warnings]:
+        review = self.review()
+        for warning in [*self.submission.warnings, *review.warnings, *filter(None, [review.unwatched])]:
             progress(f"warning: {warning}", 0, None)
         self.stage(progress)
         return self.start(detach=detach)
@@ -102,8 +108,24 @@ class Launch:
                 self.origin.copy_to(store, self.submission.plan, progress)
 
     def start(self, *, detach: bool) -> RunJobs:
+        if self.manifest:
+            return start_run(self.on, self.backend, self.submission, self.manifest, detach=detach)
         self.backend.start(self.submission, detach=detach)
         return RunJobs(self.submission.name, self.on, self.backend)
+
+    def most_dollars(self) -> float | None:
+        """Return the most that the run's instances can cost, or None if a price is not known."""
+        policy = self.submission.policy or RunPolicy([Choice(self.submission.request)])
+        return most_dollars(policy, self.manifest.prices if self.manifest else look_up_prices(self.backend, policy))
+
+    def _with_manifest(self, *, dry_run: bool = False) -> "Launch":
+        """Add the manifest of a run that needs one, and give its first job the time limit that the budget allows."""
+        if not (policy := self.submission.policy):
+            return self
+        prices = look_up_prices(self.backend, policy) if policy.budget or not dry_run else {}
+        manifest = RunManifest(self.submission.name, time.time(), policy, prices=prices)
+        submission = replace(self.submission, request=first_job(manifest).request)
+        return replace(self, submission=submission, manifest=manifest)
 
 
 def _run_on(run: str | RunJobs, on: str, region: str | None) -> RunJobs:

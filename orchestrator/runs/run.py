@@ -25,7 +25,7 @@ from orchestrator.runs import lines
 from orchestrator.runs.following import follow_run
 from orchestrator.runs.jobs import RunJobs
 from orchestrator.runs.safety import safety_warnings
-from orchestrator.runs.status import Status, current_status, unread_log_note
+from orchestrator.runs.status import Status, current_status, jobs_of, unread_log_note
 
 if TYPE_CHECKING:
     from orchestrator.runs.report.model import Report
@@ -108,7 +108,10 @@ class Run:
         return lines.save(self._lines(node, rank, tail, follow, events=True), Path(folder))
 
     def stop(self) -> None:
-        """Ask the run to stop, and return at once; the script has 100 s to save. An ended run is left alone."""
+        """Ask the run to stop, and return at once; the script has 100 s to save. An ended run is left alone.
+
+        No further job is started. If one is being created just then, this waits for it, and stops it.
+        """
         self.jobs.stop()
 
     def download(
@@ -194,7 +197,8 @@ class Run:
         return chosen if tail is None else lines.last(chosen, tail)
 
     def _known_node(self, node: str) -> str:
-        node, count = f"algo-{node}" if node.isdigit() else node, self.describe().nodes
+        node = f"algo-{node}" if node.isdigit() else node
+        count = max((job.nodes for job in jobs_of(self.describe())), default=0)
         if count and node not in (f"algo-{number}" for number in range(1, count + 1)):
             known = f"its nodes are algo-1 to algo-{count}" if count > 1 else "its only node is algo-1"
             raise UsageError(f"{self.name} has no node {node}; {known}")

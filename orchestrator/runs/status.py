@@ -1,5 +1,6 @@
 """A run's status: the backend's state, explained by the run's events, or by FailureReason where there are none."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -11,6 +12,7 @@ from orchestrator.contract.state.checkpoint import Checkpoint
 from orchestrator.contract.state.node import Attempt
 from orchestrator.contract.verdict import Verdict, shorten
 from orchestrator.runs.jobs import RunJobs
+from orchestrator.runs.relaunch.endings import RELAUNCHING, reason_of
 from orchestrator.runs.safety import safety_warnings
 
 EXIT_CODES = {"failed": 100, "stopped": 103}
@@ -43,6 +45,20 @@ class Status:
         """The exit code of a verb that waited for the run."""
         return EXIT_CODES.get(self.state, 0)
 
+    @property
+    def jobs(self) -> list[dict[str, Any]]:
+        """The run's jobs, oldest first, each with why it ended."""
+        return [
+            {
+                "name": job.name,
+                "state": job.state,
+                "instance": job.instance,
+                "spot": bool(job.request.get("EnableManagedSpotTraining")),
+                "reason": job.reason or reason_of(job, self.verdict if job is self.description else None),
+            }
+            for job in jobs_of(self.description)
+        ]
+
     def to_dict(self) -> dict[str, Any]:
         return {
             **listing_entry(self.description, self.on),
@@ -54,6 +70,7 @@ class Status:
             "checkpoint": self.checkpoint.to_dict() if self.checkpoint else None,
             "phase": self.phase,
             "notes": self.notes,
+            "jobs": self.jobs,
         }
 
 
@@ -73,6 +90,20 @@ def retries_of(description: Description) -> list[Phase]:
     return [then for one, then in steps if one.name in ("Training", "Uploading") and then.name in _STARTS]
 
 
+def jobs_of(description: Description) -> list[Description]:
+    return [description] if description.jobs is None else description.jobs
+
+
+def restarts_of(description: Description) -> list[Phase]:
+    """Return the phases in which the run lost its containers and began to wait for new ones."""
+    found, retries, has_trained = [], retries_of(description), False
+    for phase in description.phases:
+        if phase.name in _INTERRUPTIONS or phase in retries or (phase.name == RELAUNCHING and has_trained):
+            found.append(phase)
+        has_trained = phase.name == "Training" or (has_trained and phase.name != RELAUNCHING)
+    return found
+
+
 def is_internal_error(reason: str | None) -> bool:
     return (reason or "").startswith("InternalServerError")
 
@@ -87,15 +118,19 @@ def status_of(
 ) -> Status:
     """Combine a description and the events into a status, without I/O."""
     state, over = description.state, description.state in FINAL_STATES
-    verdict = run_state.verdict if state in ("running", "failed") else None
+    attempts = run_state.attempts
+    # What the nodes of an earlier job said is history.
+    relaunched = max((phase.start for phase in description.phases if phase.name == RELAUNCHING), default=-math.inf)
+    is_current = not attempts or attempts[-1].started >= relaunched
+    verdict = run_state.verdict if state in ("running", "failed") and is_current else None
+    _close_attempts(attempts, description)
     if state == "failed" and verdict is None:
         verdict = _verdict_of_reason(description.failure_reason)
     if verdict:
         verdict = blame_checkpoint_sync(description, verdict)
-    attempts = run_state.attempts
     if attempts and attempts[-1].outcome == "running" and state in ("completed", "failed", "stopped"):
         attempts[-1] = replace(attempts[-1], outcome=state, verdict=verdict)
-    notice = None if over else run_state.notice
+    notice = run_state.notice if is_current and not over else None
     platform_phase = description.phases[-1].name if description.phases else None
     if retries := len(retries_of(description)):
         times = "once" if retries == 1 else f"{retries} times"
@@ -104,13 +139,15 @@ def status_of(
         name=description.name,
         on=on,
         state=state,
-        attempts=max(len(attempts), 1 + retries + sum(phase.name in _INTERRUPTIONS for phase in description.phases)),
+        attempts=max(len(attempts), 1 + len(restarts_of(description))),
         stop_reason=description.stop_reason,
         verdict=verdict,
         warnings=[*run_state.warnings, *warnings, *([notice] if notice else [])],
         notice=notice,
         history=attempts,
-        phase=None if over else (run_state.phase if platform_phase == "Training" else None) or platform_phase,
+        phase=None
+        if over
+        else (run_state.phase if platform_phase == "Training" and is_current else None) or platform_phase,
         notes=[*description.warnings, *notes],
         description=description,
         checkpoint=_located(run_state.checkpoint, description.checkpoint_location),
@@ -135,6 +172,16 @@ def blame_checkpoint_sync(description: Description, verdict: Verdict) -> Verdict
     return Verdict(
         "checkpoint-sync", f"{summary} do on large saves", evidence=evidence, advice=CAUSES["checkpoint-sync"].advice
     )
+
+
+def _close_attempts(attempts: list[Attempt], description: Description) -> None:
+    """End the last attempt of each job that was followed by a relaunch, if its nodes could not say how it ended."""
+    ends = {phase.start for phase in description.phases if phase.name == RELAUNCHING}
+    for job in (job for job in jobs_of(description) if job.ended in ends):
+        own = [attempt for attempt in attempts if job.created <= attempt.started <= (job.ended or 0)]
+        if own and not own[-1].verdict:
+            own[-1].outcome = "stopped" if job.state == "stopped" else "failed"
+            own[-1].verdict = _verdict_of_reason(job.failure_reason) if job.state == "failed" else None
 
 
 def _located(checkpoint: Checkpoint | None, location: str | None) -> Checkpoint | None:

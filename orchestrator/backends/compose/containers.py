@@ -61,6 +61,9 @@ class Containers:
         else:
             succeeds("exec", self._container(host), "python3", "-c", f"import os; os.kill({pid:d}, {signum:d})")
 
+    def kill(self, host: str) -> None:
+        succeeds("kill", self._container(host))
+
     def freeze(self, host: str) -> None:
         succeeds("pause", self._container(host))
 

@@ -27,8 +27,8 @@ for tree in sys.argv[1:]:
 
 def open_to_containers(folder: RunFolder) -> None:
     """Open the trees to whichever user the image has, inside a folder that is closed to this machine's other users."""
-    (folder.path if _mounts_store(folder) else folder.scratch).chmod(0o700)
     for tree in _mounted(folder):
+        tree.parent.chmod(0o700)
         tree.chmod(0o777)
         for path, status in _entries(tree):
             path.chmod(0o777 if stat.S_ISDIR(status.st_mode) else 0o666)
@@ -49,11 +49,12 @@ def keep_checkpoints_open(folder: RunFolder, trees: dict[str, Path], until: thre
 
 def restore_owner(folder: RunFolder, image: str) -> None:
     """Make the caller the owner of what the containers wrote, from a container that runs as root."""
-    trees = _mounted(folder)
-    if any(status.st_uid != os.getuid() for tree in trees for _, status in _entries(tree)):
-        source = str(folder.path).replace('"', '""')
+    trees = [tree for tree in _mounted(folder) if any(status.st_uid != os.getuid() for _, status in _entries(tree))]
+    for root in {folder.path, folder.checkpoints.parent}:  # a later job of a run has its store in the first's folder
+        if not (names := [str(tree.relative_to(root)) for tree in trees if tree.is_relative_to(root)]):
+            continue
+        source = str(root).replace('"', '""')
         options = ["--rm", "--user=0", "--network=none", f'--mount=type=bind,"source={source}",target=/mnt']
-        names = [str(tree.relative_to(folder.path)) for tree in trees]
         docker("run", *options, "--entrypoint=python3", image, "-c", _RESTORE_OWNER, *names)
 
 

@@ -84,6 +84,10 @@ class LocalNodes:
         wanted = pid or self._agents[host].pid
         _send(signum, [process for process in self._processes(host) if process.pid == wanted])
 
+    def kill(self, host: str) -> None:
+        self.freeze(host)  # so that none of them sees another die
+        _send(signal.SIGKILL, self._processes(host))
+
     def freeze(self, host: str) -> None:
         for _ in range(2):  # the second pass catches children that were forked during the first
             _send(signal.SIGSTOP, self._processes(host))

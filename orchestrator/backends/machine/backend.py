@@ -1,9 +1,6 @@
 """The backend protocol for runs on this machine, whose state is their run folder."""
 
 import os
-import subprocess
-import sys
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -13,10 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.backends.base import FINAL_STATES, Description, LogLine, Phase, Review, Tail
-from orchestrator.backends.home import HOME_VARIABLE, home
+from orchestrator.backends.home import home
 from orchestrator.backends.machine import bucket
 from orchestrator.backends.machine.abandoned import collect, is_abandoned
 from orchestrator.backends.machine.checkpoints import FolderCheckpoints
+from orchestrator.backends.machine.control import MachineControl
+from orchestrator.backends.machine.detached import start_detached
 from orchestrator.backends.machine.files import copy_atomically, files_below, remove_tree
 from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.backends.machine.gpus import share_gpus, visible_gpus
@@ -28,6 +27,7 @@ from orchestrator.contract.checkpoints import may_hold_checkpoint
 from orchestrator.contract.errors import NoSuchRunError, OrchestratorError, UsageError
 from orchestrator.contract.layout import STOP_GRACE_SECONDS
 from orchestrator.contract.progress import Progress
+from orchestrator.contract.relaunch import manifest_uri, run_of
 from orchestrator.job.request.submission import Submission, Target, checkpoint_prefix
 
 if TYPE_CHECKING:
@@ -87,7 +87,8 @@ class MachineBackend(ABC):
         lock = folder.claim()
         try:
             folder.create(self.name, description, submission.plan)
-            _start_supervisor(folder, lock, client=0 if detach else os.getpid())
+            arguments = [str(folder.path), str(0 if detach else os.getpid())]
+            start_detached("orchestrator.backends.machine.supervisor", arguments, folder.supervisor_log, lock)
         finally:
             os.close(lock)
 
@@ -109,10 +110,9 @@ class MachineBackend(ABC):
 
     def runs(self, limit: int) -> list[Description]:
         found = []
-        for folder in RunFolder.all():
-            with suppress(OrchestratorError, OSError):  # one damaged run must not hide the others
-                if folder.backend == self.name:
-                    found.append(self.describe(folder.name))
+        for folder in filter(self._is_own, RunFolder.all()):
+            with suppress(OrchestratorError, OSError):
+                found.append(self.describe(folder.name))
         return sorted(found, key=lambda run: run.created, reverse=True)[:limit]
 
     def logs(
@@ -162,6 +162,19 @@ class MachineBackend(ABC):
     def hourly_price(self, description: Description) -> float | None:
         return None
 
+    def instance_price(self, instance: str) -> float | None:
+        return None
+
+    def control(self, manifest: str) -> MachineControl:
+        return MachineControl(RunFolder.named(run_of(manifest)), self._launch)
+
+    def find_manifest(self, run: str) -> str | None:
+        return None
+
+    def open_manifests(self) -> list[str]:
+        folders = (folder for folder in RunFolder.all() if folder.manifest.exists())
+        return [manifest_uri(bucket.BUCKET, folder.name) for folder in folders if self._is_own(folder)]
+
     def read_staged(self, name: str, channel: str, file: str) -> bytes:
         return bucket.stored_files(channel_uris(_folder(name).request)[channel] or "")[file].read_bytes()
 
@@ -189,6 +202,15 @@ class MachineBackend(ABC):
         finally:
             os.close(lock)
 
+    def _launch(self, submission: Submission) -> None:
+        self.review(submission)
+        self.start(submission, detach=True)
+
+    def _is_own(self, folder: RunFolder) -> bool:
+        with suppress(OrchestratorError, OSError):  # one damaged run must not hide the others
+            return folder.backend == self.name
+        return False
+
     def _collected(self, name: str) -> RunFolder:
         """Return the run's folder, after collecting the nodes' results if its supervisor died."""
         folder = _folder(name)
@@ -201,21 +223,3 @@ def _folder(name: str) -> RunFolder:
     if folder := RunFolder.find(name):
         return folder
     raise NoSuchRunError(f"there is no run named {name} in {home()}; `orchestrator list --on local` shows the runs")
-
-
-def _start_supervisor(folder: RunFolder, lock: int, client: int) -> None:
-    """Start the supervisor in its own session, so that a signal to the client's group cannot interrupt its clean-up."""
-    module = "orchestrator.backends.machine.supervisor"
-    with folder.supervisor_log.open("ab") as log:
-        supervisor = subprocess.Popen(
-            [sys.executable, "-m", module, str(folder.path), str(client)],
-            # `-m` looks here first: it finds this very package, and none of the user's files shadows a module.
-            cwd=Path(__file__).parents[3],
-            env={**os.environ, HOME_VARIABLE: str(home())},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=[lock],
-            start_new_session=True,
-        )
-    threading.Thread(target=supervisor.wait, daemon=True).start()

@@ -14,10 +14,13 @@ from typing import Any
 
 from orchestrator.backends.base import Description, Phase
 from orchestrator.backends.home import home, write_json
+from orchestrator.backends.machine.detached import is_locked
 from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.contract.plan import Plan
+from orchestrator.contract.relaunch import MANIFEST_VARIABLE, run_of, variable_of
 
 RUN_VERSION = 1
+ABANDONED_GRACE_SECONDS = 10  # nobody is left to wait for a run whose client was killed
 
 
 class RunFolder:
@@ -27,10 +30,11 @@ class RunFolder:
         self.path = path
         self.name = path.name
         self.log = path / "log"
-        self.checkpoints = path / "checkpoints"  # stands in for the S3 prefix
         self.results = path / "results"  # model/ and output/, merged when the run ends
         self.scratch = path / "scratch"  # the nodes' trees and whatever else lasts only as long as the run
         self.supervisor_log = path / "supervisor.log"
+        self.manifest = path / "manifest.json"  # only in the first job's folder, as is the next
+        self.decider_lock = path / "decider.lock"
         self._record = path / "run.json"
         self._plan = path / "plan.json"
         self._lock = path / "lock"
@@ -68,22 +72,22 @@ class RunFolder:
         )
 
     def is_alive(self) -> bool:
-        try:
-            with self._lock.open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            pass
-        return False
+        return is_locked(self._lock)
 
     def create(self, backend: str, description: Description, plan: Plan) -> None:
-        self.backend = backend
+        self.backend, self.request = backend, description.request
         self.checkpoints.mkdir(exist_ok=True)
         self._orders.mkdir(parents=True, exist_ok=True)
         self.log.touch()
         self._plan.write_text(plan.to_json())
         self.write(description)
+
+    @property
+    def checkpoints(self) -> Path:
+        """The folder that stands in for the S3 prefix. A run's later jobs use that of its first."""
+        has_request = "request" in vars(self) or self._record.exists()
+        manifest = variable_of(self.request, MANIFEST_VARIABLE) if has_request else None
+        return (self.path.with_name(run_of(manifest)) if manifest else self.path) / "checkpoints"
 
     @cached_property
     def backend(self) -> str:
@@ -109,7 +113,8 @@ class RunFolder:
     def order(self, action: str, **details: Any) -> None:
         """Leave an order for the supervisor, if there still is one.
 
-        The actions are `stop` (grace), `interrupt`, `signal` (host, signum, pid), and `freeze` and `thaw` (host).
+        The actions are `stop` (grace), `interrupt`, `signal` (host, signum, pid), and `kill`, `freeze` and `thaw`
+        (host).
         """
         if self.is_alive():
             with suppress(FileNotFoundError):

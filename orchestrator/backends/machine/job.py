@@ -107,6 +107,9 @@ class LocalJob:
                 self.thaw(host)
             self.signal(host, signal.SIGTERM)
 
+    def kill(self, host: str) -> None:
+        self._nodes.kill(host)
+
     def freeze(self, host: str) -> None:
         self._frozen.add(host)
         self._nodes.freeze(host)

@@ -32,6 +32,9 @@ class Nodes(Protocol):
     def signal(self, host: str, signum: int, pid: int | None = None) -> None:
         """Signal the agent, or the process that the node knows by this pid."""
 
+    def kill(self, host: str) -> None:
+        """End every process of the node at once, as the loss of its instance does."""
+
     def freeze(self, host: str) -> None: ...
 
     def thaw(self, host: str) -> None: ...

@@ -21,7 +21,7 @@ from orchestrator.backends import backend_named
 from orchestrator.backends.base import Phase, State
 from orchestrator.backends.machine.backend import MachineBackend
 from orchestrator.backends.machine.files import remove_tree
-from orchestrator.backends.machine.folder import RunFolder
+from orchestrator.backends.machine.folder import ABANDONED_GRACE_SECONDS, RunFolder
 from orchestrator.backends.machine.job import LocalJob
 from orchestrator.backends.machine.log import LogWriter
 from orchestrator.contract.errors import OrchestratorError
@@ -29,7 +29,6 @@ from orchestrator.contract.layout import STOP_GRACE_SECONDS
 from orchestrator.contract.loglines import AGENT, tag_line
 
 _TICK_SECONDS = 0.1
-_ABANDONED_GRACE_SECONDS = 10  # nobody is left to wait for a run whose client was killed
 _FAILURE_GRACE_SECONDS = 30  # for the other nodes to end by themselves after one has failed
 
 
@@ -122,6 +121,8 @@ class Supervisor:
                 self._set_up()
             case {"action": "signal", "host": host, "signum": signum}:
                 self._job.signal(host, signum, order.get("pid"))
+            case {"action": "kill", "host": host}:
+                self._job.kill(host)
             case {"action": "freeze", "host": host}:
                 self._job.freeze(host)
             case {"action": "thaw", "host": host}:
@@ -166,7 +167,7 @@ class Supervisor:
                     else:
                         self._orders.put(order)
             if self._client not in (0, os.getppid()):
-                self._stop("user", _ABANDONED_GRACE_SECONDS)
+                self._stop("user", ABANDONED_GRACE_SECONDS)
             if self._stop_reason and self._setting_up:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
             time.sleep(_TICK_SECONDS)

@@ -11,18 +11,22 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.aws import training
 from orchestrator.aws.clients import Aws
 from orchestrator.aws.errors import AwsError
-from orchestrator.aws.s3 import as_folder, open_object
+from orchestrator.aws.s3 import as_folder, open_object, split_uri
+from orchestrator.aws.stack import stack_outputs
 from orchestrator.aws.uploads import upload_folder
 from orchestrator.backends import notes
 from orchestrator.backends.base import Description, LogLine, Review, Tail
 from orchestrator.backends.sagemaker.checkpoints import S3Checkpoints
-from orchestrator.backends.sagemaker.description import describe, fleet_of, summarise
+from orchestrator.backends.sagemaker.control import SageMakerControl, open_runs
+from orchestrator.backends.sagemaker.description import describe, summarise
 from orchestrator.backends.sagemaker.download import download
 from orchestrator.backends.sagemaker.logs import follow_lines, read_lines
 from orchestrator.backends.sagemaker.pools import release_faulty_pools
 from orchestrator.backends.sagemaker.review import price_of, review
 from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.contract.progress import Progress
+from orchestrator.contract.relaunch import MANIFEST_VARIABLE, manifest_uri, variable_of
+from orchestrator.job.request.fleets import fleet_of
 from orchestrator.job.request.submission import checkpoint_prefix
 
 if TYPE_CHECKING:
@@ -60,14 +64,14 @@ class SageMakerBackend:
         release_faulty_pools(self._aws, submission, progress)
 
     def start(self, submission: "Submission", *, detach: bool) -> None:
-        from orchestrator.job.request.build import NONCE_VARIABLE  # slow to import
-
         is_new = not notes.region_of(submission.name)
         notes.remember_region(submission.name, self._aws.region)
+        if manifest := variable_of(submission.request, MANIFEST_VARIABLE):
+            notes.remember_bucket(self._aws.region, split_uri(manifest)[0])
         try:
-            training.create_job(self._aws, submission.request, NONCE_VARIABLE)
-        except AwsError:  # a plain refusal, so the name is free again
-            if is_new:
+            training.create_job(self._aws, submission.request)
+        except AwsError as error:  # a plain refusal, so the name is free again, unless the run is to wait
+            if is_new and not (submission.policy and submission.policy.waits_after(error.refusal)):
                 notes.forget_region(submission.name)
             raise
 
@@ -103,6 +107,29 @@ class SageMakerBackend:
             return price_of(self._aws, fleet_of(description.request.get("ResourceConfig", {})))
         except OrchestratorError:
             return None
+
+    def instance_price(self, instance: str) -> float | None:
+        return price_of(self._aws, {instance: 1})
+
+    def control(self, manifest: str) -> SageMakerControl:
+        return SageMakerControl(self._aws, manifest)
+
+    def find_manifest(self, run: str) -> str | None:
+        buckets = notes.buckets_in(self._aws.region)
+        with suppress(AwsError):
+            buckets += [stack.bucket] if (stack := stack_outputs(self._aws)) else []
+        for location in (manifest_uri(bucket, run) for bucket in dict.fromkeys(buckets)):
+            with suppress(AwsError):
+                if self.control(location).read():
+                    return location
+        return None
+
+    def open_manifests(self) -> list[str]:
+        locations = []
+        for bucket in notes.buckets_in(self._aws.region):
+            with suppress(AwsError):  # it may be of another account
+                locations += [location for location, _ in open_runs(self._aws, bucket)]
+        return locations
 
     def read_staged(self, name: str, channel: str, file: str) -> bytes:
         sources = {one["ChannelName"]: one["DataSource"] for one in self._job(name).get("InputDataConfig", [])}

@@ -1,15 +1,13 @@
 """Conversion of SageMaker's description of a training job to the one that all backends share."""
 
-from collections import Counter
 from datetime import datetime
 from typing import Any
 
 from orchestrator.aws.errors import CAPACITY_FIX
 from orchestrator.backends.base import FINAL_STATES, Description, Phase, State
 from orchestrator.contract.loglines import plain_text
+from orchestrator.job.request.fleets import fleet_of
 from orchestrator.job.request.submission import checkpoint_prefix
-
-Fleet = dict[str, int]  # instances by type
 
 _ENDINGS: dict[str, State] = {"Completed": "completed", "Failed": "failed", "Stopped": "stopped"}
 _TIME_LIMITS = {"MaxRuntimeExceeded": "max_runtime", "MaxWaitTimeExceeded": "max_wait"}
@@ -57,25 +55,6 @@ def describe(job: dict[str, Any]) -> Description:
         warnings=_warnings(job, reason),
         checkpoint_location=checkpoint_prefix(job),
     )
-
-
-def fleet_of(resources: dict[str, Any]) -> Fleet:
-    """Return the instances that the job runs on, or else its first choice."""
-    if selected := resources.get("SelectedInstanceType"):
-        return {selected: resources.get("SelectedInstanceCount") or resources.get("InstanceCount", 0)}
-    return fleet_choices(resources)[0]
-
-
-def fleet_choices(resources: dict[str, Any]) -> list[Fleet]:
-    """Return the sets of instances that the job may run on, in order of preference."""
-    count = resources.get("InstanceCount", 0)
-    if preferences := resources.get("InstancePreferences"):
-        return [{one["InstanceType"]: one.get("InstanceCount") or count} for one in preferences]
-    fleet: Counter[str] = Counter()
-    for group in resources.get("InstanceGroups") or [resources]:
-        if "InstanceType" in group:
-            fleet[group["InstanceType"]] += group.get("InstanceCount", 1)
-    return [dict(fleet)]
 
 
 def release_command(name: str) -> str:

@@ -7,10 +7,12 @@ from orchestrator.aws import training
 from orchestrator.aws.clients import Aws
 from orchestrator.aws.errors import AwsError
 from orchestrator.backends import notes
-from orchestrator.backends.sagemaker.description import fleet_choices, fleet_of, release_command
+from orchestrator.backends.sagemaker.description import release_command
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.progress import Progress
+from orchestrator.contract.relaunch import MANIFEST_VARIABLE, run_of, variable_of
 from orchestrator.contract.verdict import Verdict
+from orchestrator.job.request.fleets import fleet_choices, fleet_of
 from orchestrator.job.request.submission import Submission
 
 MACHINE_CAUSES = ("gpu-fault", "node-lost", "nodes-differ", "p2p-failure", "efa-failure")
@@ -31,23 +33,29 @@ def release_faulty_pools(aws: Aws, submission: Submission, progress: Progress) -
         return
     for name in names:
         # A team shares the stack's role, and a colleague may be holding scarce instances, or a cache on their disks.
-        is_own = name == submission.resumes or notes.region_of(name) == aws.region
+        is_own = _is_own(name, submission, aws)
         try:
             job = training.describe_job(aws, name)
         except OrchestratorError as error:
             if is_own:
                 progress(f"warning: the warm pool of {name} could not be checked: {error}", 0, None)
             continue
+        if manifest := variable_of(job, MANIFEST_VARIABLE):
+            is_own = _is_own(run_of(manifest), submission, aws)
         verdict = Verdict.from_failure_text(job.get("FailureReason", ""))
         if not (verdict and _blames_a_machine(verdict) and _could_reuse(submission.request, job)):
             continue
         if is_own:
             progress(f"releasing the warm pool of {name}, which failed with {verdict.cause}", 0, None)
-            problem = _release(aws, name)
+            problem = release_pool(aws, name)
         else:
             problem = f"it was not submitted from here, so its warm pool is left; `{release_command(name)}` ends it"
         if problem:
             progress(f"warning: this job may get the instances that {name} failed on: {problem}", 0, None)
+
+
+def _is_own(run: str, submission: Submission, aws: Aws) -> bool:
+    return run == submission.resumes or notes.region_of(run) == aws.region
 
 
 def _blames_a_machine(verdict: Verdict) -> bool:
@@ -61,14 +69,16 @@ def _could_reuse(request: dict[str, Any], job: dict[str, Any]) -> bool:
     return is_alike and job.get("RoleArn") == request["RoleArn"] and not request.get("EnableManagedSpotTraining")
 
 
-def _release(aws: Aws, name: str) -> str | None:
+def release_pool(aws: Aws, name: str) -> str | None:
     """End the job's warm pool, and return None, or why it may still be there."""
     try:
-        training.release_pool(aws, name)
-        for _ in range(_POLLS):
+        for number in range(_POLLS + 1):
             if training.describe_job(aws, name).get("WarmPoolStatus", {}).get("Status") != "Available":
                 return None
-            time.sleep(POLL_SECONDS)
+            if number:
+                time.sleep(POLL_SECONDS)
+            else:
+                training.release_pool(aws, name)
     except AwsError as error:
         return error.brief
     return "SageMaker has not ended its pool yet"

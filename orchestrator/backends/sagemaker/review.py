@@ -1,6 +1,7 @@
 """The checks that come before any money is spent. One that cannot be made warns, and does not block."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
@@ -12,11 +13,13 @@ from orchestrator.aws.ecr import ANY_REGISTRY, REGISTRY, image_exists
 from orchestrator.aws.errors import AwsError
 from orchestrator.aws.prices import hourly_price
 from orchestrator.aws.s3 import bucket_region, list_objects, siblings_of, split_uri
+from orchestrator.aws.training import describe_plan
 from orchestrator.backends import notes
 from orchestrator.backends.base import Review, ReviewCode
-from orchestrator.backends.sagemaker.description import Fleet, fleet_choices, fleet_of
+from orchestrator.backends.sagemaker.supervision import review_supervision
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.names import name_some
+from orchestrator.job.request.fleets import Fleet, describe_instances, fleet_choices, fleet_of
 
 if TYPE_CHECKING:
     from orchestrator.job.request.submission import Submission
@@ -34,13 +37,17 @@ class ReviewNote(NamedTuple):
 
 
 def review(aws: Aws, submission: "Submission") -> Review:
-    request = submission.request
+    request, policy = submission.request, submission.policy
+    fallbacks = [choice.request for choice in policy.choices[1:]] if policy else []
     output_bucket = split_uri(request["OutputDataConfig"]["S3OutputPath"])[0]
     checks: dict[str, Callable[[], Iterator[ReviewNote]]] = {
         f"the bucket {output_bucket}": partial(check_bucket, aws, output_bucket, "the job's bucket"),
         "the image": partial(check_image, aws, request["AlgorithmSpecification"].get("TrainingImage", ""), request),
-        _QUOTAS: partial(check_quotas, aws, request),
+        _QUOTAS: partial(check_quotas, aws, request, fallbacks),
     }
+    for one in (request, *fallbacks):
+        if plan := one["ResourceConfig"].get("TrainingPlanArn"):
+            checks.setdefault(f"the training plan {plan}", partial(check_training_plan, aws, one))
     to_upload = {upload.channel for upload in submission.uploads}
     for channel in request.get("InputDataConfig", []):
         name, source = channel["ChannelName"], channel["DataSource"].get("S3DataSource")
@@ -58,7 +65,8 @@ def review(aws: Aws, submission: "Submission") -> Review:
     except AwsError as error:
         findings.append(ReviewNote(f"the price is not known: {error.brief}", blocks=False, code="price-unread"))
     by_code = {finding.code: finding.text for finding in reversed(findings) if finding.code}
-    return Review([finding.text for finding in findings], dollars_per_hour, by_code)
+    unwatched, warnings = review_supervision(aws, policy) if policy else (None, [])
+    return Review([*(finding.text for finding in findings), *warnings], dollars_per_hour, by_code, unwatched)
 
 
 def price_of(aws: Aws, fleet: Fleet) -> float | None:
@@ -128,10 +136,42 @@ def check_image(aws: Aws, image: str, request: dict[str, Any]) -> Iterator[Revie
         yield ReviewNote(f"the image {image} does not exist; check its tag, or push it with `orchestrator push`")
 
 
-def check_quotas(aws: Aws, request: dict[str, Any]) -> Iterator[ReviewNote]:
-    resources, spot = request["ResourceConfig"], request.get("EnableManagedSpotTraining", False)
-    if "TrainingPlanArn" in resources:  # reserved capacity has quotas of its own
+def check_training_plan(aws: Aws, request: dict[str, Any]) -> Iterator[ReviewNote]:
+    arn = request["ResourceConfig"]["TrainingPlanArn"]
+    name = arn.rpartition("/")[2]
+    if not (plan := describe_plan(aws, name)):
+        yield ReviewNote(f"there is no training plan {name} in {aws.region}; see `aws sagemaker list-training-plans`")
         return
+    if plan["TrainingPlanArn"] != arn:
+        yield ReviewNote(f"the training plan {name} has another ARN; set `training_plan: {plan['TrainingPlanArn']}`")
+    if (status := plan["Status"]) not in ("Active", "Scheduled"):
+        yield ReviewNote(f"the training plan {name} is {status}, and only an Active or Scheduled one takes jobs")
+    elif status == "Scheduled" and (start := plan.get("StartTime")):
+        yield ReviewNote(f"the job will wait for the training plan {name}, which starts {start:%F %R %Z}", blocks=False)
+    if "training-job" not in plan.get("TargetResources", ["training-job"]):
+        yield ReviewNote(f"the training plan {name} was not bought for training jobs", blocks=False)
+    reserved: Counter[str] = Counter()
+    for capacity in plan.get("ReservedCapacitySummaries", ()):
+        reserved[capacity["InstanceType"]] += capacity["TotalInstanceCount"]
+    if reserved and not any(Counter(fleet) <= reserved for fleet in fleet_choices(request["ResourceConfig"])):
+        has = " and ".join(f"{count} x {instance}" for instance, count in reserved.items())
+        yield ReviewNote(f"the training plan {name} has {has}, and the job asks for {describe_instances(request)}")
+
+
+def check_quotas(aws: Aws, request: dict[str, Any], fallbacks: Sequence[dict[str, Any]] = ()) -> Iterator[ReviewNote]:
+    """Check the job's quotas. What a fallback lacks is only a warning, as the run may never need it."""
+    # Reserved capacity has quotas of its own.
+    requests = {n: one for n, one in enumerate([request, *fallbacks]) if "TrainingPlanArn" not in one["ResourceConfig"]}
+    names = {name for one in requests.values() for needs in _quota_needs(one) for name in needs}
+    limits = quotas.read_quotas(aws, names) if names else {}
+    for number, one in requests.items():
+        for note in _quota_notes(aws, one, limits):
+            yield ReviewNote(f"fallback {number}: {note.text}", blocks=False) if number else note
+
+
+def _quota_needs(request: dict[str, Any]) -> list[dict[str, int]]:
+    """Return what the job needs of each quota: for each set of instances that it may get, its run time, and a pool."""
+    resources, spot = request["ResourceConfig"], request.get("EnableManagedSpotTraining", False)
     fleets = fleet_choices(resources)
     needs_by_choice = [
         {quotas.instance_quota_name(instance, spot): count for instance, count in fleet.items()}
@@ -142,7 +182,12 @@ def check_quotas(aws: Aws, request: dict[str, Any]) -> Iterator[ReviewNote]:
     pools = {}
     if resources.get("KeepAlivePeriodInSeconds"):
         pools = {quotas.warm_pool_quota_name(instance): count for fleet in fleets for instance, count in fleet.items()}
-    limits = quotas.read_quotas(aws, [name for needs in (*needs_by_choice, run_time, pools) for name in needs])
+    return [*needs_by_choice, run_time, pools]
+
+
+def _quota_notes(aws: Aws, request: dict[str, Any], limits: Mapping[str, quotas.Quota]) -> Iterator[ReviewNote]:
+    fleets, spot = fleet_choices(request["ResourceConfig"]), request.get("EnableManagedSpotTraining", False)
+    *needs_by_choice, run_time, pools = _quota_needs(request)
 
     def shortfalls(needs: dict[str, int]) -> list[str]:
         return [

@@ -14,7 +14,7 @@ from orchestrator.job.spec.model import BuiltImage, Job
 def resolve(aws: Aws, job: Job, *, dry_run: bool, progress: Progress) -> Target:
     """Return the job's target. One that names its region, role and bucket needs no network, but to push an image."""
     stack, refusal = None, None
-    if not job.role or not job.bucket or job.vpc is True:
+    if not job.role or not job.bucket or job.vpc is True or "sns" in job.notify:
         try:
             stack = stack_outputs(aws)
         except AwsError as error:
@@ -34,8 +34,11 @@ def resolve(aws: Aws, job: Job, *, dry_run: bool, progress: Progress) -> Target:
             None,
         )
     subnets, security_groups = _network(stack, refusal) if job.vpc is True else ((), ())
+    if "sns" in job.notify and not (stack and stack.topic):
+        cause = f"it could not be read ({refusal})" if refusal else "run `orchestrator setup --supervisor`"
+        raise UsageError(f"`notify: sns` needs the stack's topic; {cause}, or name a topic as sns:ARN")
     image = _image(aws, job, role, dry_run, progress)
-    return Target(aws.region, role, bucket, image, subnets, security_groups)
+    return Target(aws.region, role, bucket, image, subnets, security_groups, stack.topic if stack else "")
 
 
 def role_and_bucket(aws: Aws, job: Job, stack: StackOutputs | None, *, create: bool) -> tuple[str | None, str | None]:

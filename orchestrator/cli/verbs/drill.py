@@ -18,7 +18,9 @@ def command(
     faults: Annotated[
         list[str] | None,
         typer.Option(
-            "--fault", metavar="NAME", help="Only kill-rank, stall-rank, freeze-node, stop or spot. May be repeated."
+            "--fault",
+            metavar="NAME",
+            help="Only kill-rank, stall-rank, freeze-node, kill-node, stop or spot. May be repeated.",
         ),
     ] = None,
     hang_timeout: Annotated[

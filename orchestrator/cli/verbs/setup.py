@@ -30,11 +30,24 @@ def command(
     secret_prefix: Annotated[
         str | None, typer.Option(help="Let jobs read the secrets whose names start so. At first: orchestrator/")
     ] = None,
+    supervisor: Annotated[
+        bool | None,
+        typer.Option(
+            "--supervisor/--no-supervisor", help="Also deploy the function that relaunches runs and notifies."
+        ),
+    ] = None,
+    email: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Mail `notify: sns` to this address; '' for none.")
+    ] = None,
+    topics: Annotated[
+        list[str] | None,
+        typer.Option("--topic", metavar="ARN", help="Let runs notify this SNS topic too. Repeat it to name them all."),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the changes, and make none.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before making the changes.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Create or update the account's bucket, repository, role and policy.
+    """Create or update the account's bucket, repository, role and policy, and its supervisor.
 
     Safe to repeat: an option that is left out keeps its last value.
     """
@@ -51,16 +64,47 @@ def command(
             out.warn(f"jobs will no longer read {', '.join(dropped)}; repeat --data-bucket for each one to keep")
     if secret_prefix is not None:
         parameters["SecretPrefix"] = secret_prefix.removeprefix("/")
+    parameters |= _supervisor_parameters(aws, out, supervisor, email, topics)
     is_ready = _change_stack(aws, parameters, out, dry_run=dry_run, yes=yes)
 
     outputs = stack_outputs(aws)
     if as_json:
         out.json(asdict(outputs) if outputs else None)
     elif outputs and is_ready:
-        rows = {name: value if isinstance(value, str) else ", ".join(value) for name, value in asdict(outputs).items()}
+        shown = {name: value for name, value in asdict(outputs).items() if name != "changed"}
+        rows = {name: value if isinstance(value, str) else ", ".join(value) for name, value in shown.items()}
         out.table([(name.replace("_", " "), value) for name, value in rows.items() if value], indent="  ")
         out.say("submit and push find these by themselves. Attach the submitter policy to whoever will run them.")
+        if email:
+            out.say(f"AWS has mailed {email} a link. Nothing is delivered until it is followed, within two days.")
         out.say("Next: ", ("orchestrator doctor JOB.yaml", "bold"))
+
+
+def _supervisor_parameters(
+    aws: "Aws", out: Output, is_wanted: bool | None, email: str | None, topics: list[str] | None
+) -> dict[str, str]:
+    """Return the parameters for these options. A supervisor that is there is brought up to this release."""
+    from orchestrator.aws.stack import describe_stack, parameters_of
+    from orchestrator.aws.supervisor import is_newer, package_version
+    from orchestrator.contract.relaunch import TOPIC_ARN
+
+    parameters, deployed = {}, parameters_of(describe_stack(aws)).get("SupervisorVersion", "")
+    if is_wanted is False:
+        parameters["SupervisorVersion"] = ""
+        if deployed:
+            out.warn("runs that go on will be relaunched, and will notify, only while a client follows them")
+    elif deployed and is_newer(deployed):
+        raise UsageError("a later release deployed the stack's supervisor; upgrade orchestrator to change the stack")
+    elif is_wanted or deployed:
+        parameters["SupervisorVersion"] = package_version()
+    if email and not parameters.get("SupervisorVersion"):
+        raise UsageError("--email subscribes to the supervisor's topic; add --supervisor")
+    if email and not re.fullmatch(r"[^@\s,<>]+@[^@\s,<>]+\.[^@\s,<>]+", email):
+        raise UsageError(f"--email takes one address, and {email!r} is not one")
+    if wrong := [topic for topic in topics or () if topic and not re.fullmatch(TOPIC_ARN, topic)]:
+        raise UsageError(f"--topic takes the ARN of a standard SNS topic, and {wrong[0]!r} is not one")
+    parameters |= {} if email is None else {"Email": email}
+    return parameters | ({"TopicArns": ",".join(filter(None, topics))} if topics else {})
 
 
 def _change_stack(aws: "Aws", parameters: dict[str, str], out: Output, *, dry_run: bool, yes: bool) -> bool:
@@ -88,9 +132,9 @@ def _change_stack(aws: "Aws", parameters: dict[str, str], out: Output, *, dry_ru
 
 
 def _buckets_left_out(aws: "Aws", arns: str) -> list[str]:
-    from orchestrator.aws.stack import describe_stack
+    from orchestrator.aws.stack import describe_stack, parameters_of
 
-    before = {one["ParameterKey"]: one["ParameterValue"] for one in (describe_stack(aws) or {}).get("Parameters", ())}
+    before = parameters_of(describe_stack(aws))
     gone = set(before.get("DataArns", "").split(",")) - {*arns.split(","), ""}
     return sorted(arn.rpartition(":")[2] for arn in gone if not arn.endswith("/*"))
 

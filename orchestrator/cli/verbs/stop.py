@@ -17,7 +17,7 @@ def command(
     region: RegionOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Stop a run. Its script gets SIGTERM, and 100 s to save."""
+    """Stop a run for good. Its script gets SIGTERM, and 100 s to save."""
     from orchestrator.backends.base import FINAL_STATES
     from orchestrator.runs.api import attach
 
@@ -35,5 +35,7 @@ def command(
         out.say(
             f"{found.name} is stopping; its script has 100 s to save. `orchestrator status {found.name}` tells more."
         )
+    if found.jobs.problem:
+        out.warn(found.jobs.problem)
     if as_json:
         out.json(found.status().to_dict())

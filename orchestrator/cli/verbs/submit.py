@@ -7,6 +7,7 @@ import typer
 from orchestrator.cli.options import DetachOption, JobArgument, JsonOption, NameOption, SetOption, Where, YesOption
 from orchestrator.cli.output import Output
 from orchestrator.contract.errors import UsageError
+from orchestrator.contract.relaunch import MANIFEST_VARIABLE
 
 
 def command(
@@ -35,6 +36,8 @@ def command(
         raise UsageError(f"--stage-only uploads for SageMaker; with --on {on.value}, --dry-run prints the request")
     out = Output(as_json or dry_run or stage_only)
     job = load_job(job_file, overrides or (), on=on.value)
+    if stage_only and ((job.relaunch and job.relaunch.times) or job.notify):
+        out.warn("relaunch and notify do not apply to a job that another tool starts")
     with out.progress() as progress:
         launch = Launch.of(job, on.value, name=name, from_run=from_run, dry_run=dry_run, progress=progress)
     if dry_run:
@@ -50,4 +53,6 @@ def command(
     review(out, launch)
     with out.progress() as progress:
         launch.stage(progress)
-    out.json(launch.submission.request)
+    request = launch.submission.request
+    variables = {name: value for name, value in request["Environment"].items() if name != MANIFEST_VARIABLE}
+    out.json({**request, "Environment": variables})  # no manifest is written for it

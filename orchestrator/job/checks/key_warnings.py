@@ -11,7 +11,7 @@ from orchestrator.contract.variables import variables_in
 from orchestrator.job.instances import gpu_count
 from orchestrator.job.request.build import instances_of
 from orchestrator.job.request.images import may_bring_own_torch, why_image_cannot_run
-from orchestrator.job.spec.model import Job
+from orchestrator.job.spec.model import Job, Relaunch
 
 _PLACEHOLDER = re.compile(rf"\$\{{(inputs\.[\w.-]+|{'|'.join(PLACEHOLDERS)})\}}")
 _SHELL_VARIABLE = re.compile(r"\$\$|\$(\w+)|\$\{(\w+)(?::?[-+][^}]*)?\}")
@@ -31,6 +31,8 @@ def key_warnings(job: Job, request: Mapping[str, Any]) -> Iterator[str]:
     yield from _group_warnings(job, request["ResourceConfig"].get("InstanceGroups", []))
     if job.spot and job.checkpoints.sync == "off":
         yield "checkpoints.sync is off, so each spot interruption starts the training from nothing."
+    if job.relaunch and job.relaunch.times:
+        yield from _relaunch_warnings(job, job.relaunch)
     if "keep" in job.checkpoints.model_fields_set and job.checkpoints.sync != "agent":
         yield "checkpoints.keep has no effect without checkpoints.sync: agent."
     for name, value in job.env.items():
@@ -39,6 +41,17 @@ def key_warnings(job: Job, request: Mapping[str, Any]) -> Iterator[str]:
         for name, text in entries.items():
             if match := _PLACEHOLDER.search(text or ""):
                 yield f"{section}.{name} is sent as typed: {match[0]} is filled only in steps and artifacts."
+
+
+def _relaunch_warnings(job: Job, relaunch: Relaunch) -> Iterator[str]:
+    if job.checkpoints.sync == "off":
+        yield "checkpoints.sync is off, so each relaunch starts the training from nothing."
+    if len(relaunch.fallback) > relaunch.times:
+        yield f"relaunch.times is {relaunch.times}, so the run may end before it has tried each fallback."
+    if relaunch.fallback and not {"capacity", "max_wait", "quota"} & set(relaunch.when):
+        yield "relaunch.fallback has no effect unless relaunch.when has capacity, max_wait or quota."
+    elif relaunch.fallback and job.spot and not job.max_pending:
+        yield "Without max_pending, the job waits for spot capacity until max_wait before it falls back."
 
 
 def _variable_warnings(job: Job, name: str, value: str) -> Iterator[str]:

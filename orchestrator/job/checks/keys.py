@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from orchestrator.contract.durations import parse_duration
 from orchestrator.job.checks.placeholders import placeholder_problems
 from orchestrator.job.request.build import instances_of, is_isolated
 from orchestrator.job.request.images import may_bring_own_torch, why_image_cannot_run
@@ -29,6 +30,16 @@ def key_problems(job: Job, on: str) -> Iterator[Problem]:
         yield Problem(("env", name), "is also under secrets; keep one of the two")
     if job.resume and (job.resume.pattern[:1] in ("", "/") or "${" in job.resume.pattern or ".." in job.resume.pattern):
         yield Problem(("resume", "from"), "must be a glob relative to the checkpoint folder, such as last*.pt")
+    if job.max_pending and not 1800 <= parse_duration(job.max_pending) <= 28 * 86400:
+        yield Problem(("max_pending",), "must be from 30m to 28d, as SageMaker's own limit; starting takes minutes")
+    if job.training_plan and job.spot:
+        yield Problem(("training_plan",), "is reserved capacity, so it cannot be combined with spot; drop one")
+    for index, target in enumerate(job.notify):
+        if target.startswith("webhook:") and target.removeprefix("webhook:") not in job.secrets:
+            message = (
+                "names no entry of secrets; add one for the address, as in secrets: {NAME: ssm:/orchestrator/hook}"
+            )
+            yield Problem(("notify", index), message, depends_on=("secrets",))
     if "" in job.artifacts:
         yield Problem(("artifacts",), "has an empty entry; remove it")
 

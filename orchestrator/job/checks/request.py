@@ -7,9 +7,10 @@ from typing import Any
 
 from orchestrator.contract.checkpoints import STORE_VARIABLE
 from orchestrator.contract.layout import OWN_CHANNELS, SOURCE_CHANNEL, Layout
+from orchestrator.contract.relaunch import MANIFEST_VARIABLE, NONCE_VARIABLE
 from orchestrator.job.checks.service_model import conform, instance_types
 from orchestrator.job.instances import nvme_gigabytes
-from orchestrator.job.request.build import NONCE_VARIABLE, build_request, instances_of
+from orchestrator.job.request.build import build_request, instances_of
 from orchestrator.job.request.submission import Target
 from orchestrator.job.spec.model import Job
 from orchestrator.job.spec.problems import Key, Problem, nearest
@@ -40,6 +41,8 @@ _JOB_KEYS: dict[Key, str] = {
     ("ResourceConfig", "KeepAlivePeriodInSeconds"): "warm_pool",
     ("StoppingCondition", "MaxRuntimeInSeconds"): "max_runtime",
     ("StoppingCondition", "MaxWaitTimeInSeconds"): "max_wait",
+    ("StoppingCondition", "MaxPendingTimeInSeconds"): "max_pending",
+    ("ResourceConfig", "TrainingPlanArn"): "training_plan",
 }
 
 
@@ -63,6 +66,8 @@ def request_problems(job: Job) -> list[Problem]:
 def check_request(request: dict[str, Any], job: Job) -> CheckedRequest:
     """Check each field against botocore's model, and then the rules between fields."""
     request, problems = conform(request)
+    if job.max_pending:  # its range is checked in the job's own units
+        problems = [problem for problem in problems if problem.key[-1] != "MaxPendingTimeInSeconds"]
     # The rules between fields rely on each field's shape, which only raw fields can break.
     if not any(problem.key[0] in job.sagemaker for problem in problems):
         problems += [*_time_problems(request), *_resource_problems(request, job), *_channel_problems(request, job)]
@@ -132,6 +137,9 @@ def _own_field_problems(request: dict[str, Any], job: Job) -> Iterator[Problem]:
     for field in _REQUIRED_FIELDS:
         if not _has_field(request, field):
             yield Problem(field, "cannot be removed, as orchestrator needs it")
+    for name in (STORE_VARIABLE, MANIFEST_VARIABLE):
+        if name in job.env or _has_field(job.sagemaker, ("Environment", name)):
+            yield Problem(("Environment", name), "is set by orchestrator, as each run needs its own; remove it")
     for key, count in Counter(tag.get("Key") for tag in request.get("Tags", [])).items():
         if count > 1:
             yield Problem(("Tags",), f"the tag {key} is given twice; keep one")
@@ -146,8 +154,6 @@ def _checkpoint_problems(request: dict[str, Any], job: Job) -> Iterator[Problem]
         yield Problem(("CheckpointConfig",), f"turns on SageMaker's sync, but checkpoints.sync is {sync}; drop one")
     elif config and config.get("LocalPath") not in (None, Layout().checkpoints.as_posix()):
         yield Problem(("CheckpointConfig", "LocalPath"), "would leave ${checkpoint_dir} unsaved; remove it")
-    if STORE_VARIABLE in job.env or _has_field(job.sagemaker, ("Environment", STORE_VARIABLE)):
-        yield Problem(("Environment", STORE_VARIABLE), "is set by orchestrator, as each run needs its own; remove it")
 
 
 def _warnings(request: dict[str, Any], job: Job) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.contract.checkpoints import STORE_VARIABLE
@@ -10,15 +10,14 @@ from orchestrator.contract.durations import parse_duration, parse_timeout
 from orchestrator.contract.layout import Layout
 from orchestrator.contract.loglines import rank_source, tag_line
 from orchestrator.contract.plan import Plan
+from orchestrator.contract.relaunch import MANIFEST_VARIABLE, NONCE_VARIABLE, manifest_uri
 from orchestrator.contract.variables import variables_in
-from orchestrator.job.request.submission import Target
+from orchestrator.job.request.submission import Choice, RunPolicy, Target
 from orchestrator.job.spec.document import Quoted
 from orchestrator.job.spec.model import Input, Job, Vpc
 from orchestrator.job.spec.overrides import deep_merge
 
 ROOT_PREFIX = "orchestrator"
-# CreateTrainingJob has no client token, so a retry knows its own job by this variable.
-NONCE_VARIABLE = "ORCHESTRATOR_NONCE"
 LOCAL_INSTANCE = "local"
 
 _DEFAULT_SPOT_WAIT = 86400
@@ -47,7 +46,7 @@ def build_request(job: Job, target: Target, name: str, nonce: str, staged: Mappi
             ContainerArguments=["train"],
             MetricDefinitions=[{"Name": metric, "Regex": _on_rank_0(regex)} for metric, regex in job.metrics.items()],
         ),
-        "ResourceConfig": _resources(job),
+        "ResourceConfig": _resources(job) | _without_empty(TrainingPlanArn=_training_plan_arn(job, target)),
         "StoppingCondition": _time_limits(job),
         "InputDataConfig": [_channel(channel, data, staged.get(channel)) for channel, data in channels.items()],
         "OutputDataConfig": {"S3OutputPath": f"{root}/runs"},
@@ -56,6 +55,7 @@ def build_request(job: Job, target: Target, name: str, nonce: str, staged: Mappi
             **{name: value for name, value in job.env.items() if not variables_in(value)},
             NONCE_VARIABLE: nonce,
             **({STORE_VARIABLE: store} if job.checkpoints.sync == "agent" else {}),
+            **({MANIFEST_VARIABLE: manifest_uri(target.bucket, name)} if job.has_manifest else {}),
         },
         **_without_empty(
             HyperParameters=_sent_hyperparameters(job),
@@ -100,6 +100,19 @@ def build_plan(job: Job) -> Plan:
         hyperparameters=_sent_hyperparameters(job),
         text_hyperparameters=[name for name, value in job.hyperparameters.items() if isinstance(value, Quoted)],
         null_hyperparameters=[name for name, value in job.hyperparameters.items() if value is None],
+    )
+
+
+def build_policy(job: Job, target: Target, choices: Sequence[tuple[Job, dict[str, Any]]]) -> RunPolicy:
+    """Build what deciders need of the job file. `choices` are the job and its fallbacks, each with its request."""
+    return RunPolicy(
+        [Choice(request, _seconds(one.max_pending) if one.max_pending else None) for one, request in choices],
+        times=job.relaunch.times if job.relaunch else 0,
+        when=list(job.relaunch.when) if job.relaunch else [],
+        budget=job.budget,
+        notify=list(dict.fromkeys(f"sns:{target.topic}" if one == "sns" else one for one in job.notify)),
+        secrets={name: reference for name, reference in job.secrets.items() if f"webhook:{name}" in job.notify},
+        commits_saves=job.checkpoints.guard,
     )
 
 
@@ -158,7 +171,18 @@ def _retry_strategy(job: Job) -> dict[str, int] | None:
 def _time_limits(job: Job) -> dict[str, int]:
     runtime = _seconds(job.max_runtime)
     wait = _seconds(job.max_wait) if job.max_wait else runtime + _DEFAULT_SPOT_WAIT
-    return _without_empty(MaxRuntimeInSeconds=runtime, MaxWaitTimeInSeconds=job.spot and wait)
+    # AWS documents the pending limit for on-demand capacity alone. A spot job's is kept by stopping it.
+    pending = job.max_pending and not job.spot and _seconds(job.max_pending)
+    return _without_empty(
+        MaxRuntimeInSeconds=runtime, MaxWaitTimeInSeconds=job.spot and wait, MaxPendingTimeInSeconds=pending
+    )
+
+
+def _training_plan_arn(job: Job, target: Target) -> str | None:
+    if not job.training_plan or job.training_plan.startswith("arn:"):
+        return job.training_plan
+    _, partition, _, _, account, _ = target.role.split(":", 5)
+    return f"arn:{partition}:sagemaker:{target.region}:{account}:training-plan/{job.training_plan}"
 
 
 def _channel(name: str, data: Input, staged_uri: str | None) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.contract.checkpoints import STORE_VARIABLE
+from orchestrator.contract.errors import RefusalKind
 from orchestrator.contract.plan import Plan
 
 
@@ -19,6 +20,7 @@ class Target:
     image: str
     subnets: Sequence[str] = ()  # the stack's, for `vpc: true`
     security_groups: Sequence[str] = ()
+    topic: str = ""  # the stack's, for `notify: sns`
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,32 @@ class Upload:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """One way to run a job: as its file says, or with the first entries of `relaunch.fallback` applied."""
+
+    request: dict[str, Any]
+    max_pending: float | None = None
+
+
+@dataclass(frozen=True)
+class RunPolicy:
+    """What a job file says about the run as a whole."""
+
+    choices: list[Choice]  # the job's own comes first
+    times: int = 0
+    when: list[str] = field(default_factory=list)
+    budget: float | None = None
+    notify: list[str] = field(default_factory=list)
+    secrets: dict[str, str] = field(default_factory=dict)  # the references of the webhooks' addresses, by name
+    commits_saves: bool = True
+
+    def waits_after(self, refusal: RefusalKind | None) -> bool:
+        """Return whether the run goes on when its job is refused in this way."""
+        reason = {"quota-in-use": "quota", "quota-too-low": "quota", "capacity": "capacity"}.get(refusal or "")
+        return self.times > 0 and reason in self.when and (refusal != "quota-too-low" or len(self.choices) > 1)
+
+
+@dataclass(frozen=True)
 class Submission:
     """All that a backend needs to start a run: the request, the plan and the files to upload first."""
 
@@ -39,6 +67,7 @@ class Submission:
     uploads: list[Upload]
     warnings: list[str] = field(default_factory=list)
     resumes: str | None = None  # the name of the run that this one continues
+    policy: RunPolicy | None = None  # None if the run is its one job and nothing more
 
     @property
     def name(self) -> str:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Fiel
 from orchestrator.contract.checkpoints import DEFAULT_KEEP
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.plan import DEFAULT_HANG_TIMEOUT, DEFAULT_RESTARTS
+from orchestrator.contract.relaunch import MAX_JOBS, RELAUNCH_REASONS
 from orchestrator.job.spec import values
 from orchestrator.job.spec.problems import Origins
 from orchestrator.job.spec.values import Duration, Step, Text, Texts, VariableName, matching
@@ -141,6 +142,33 @@ class Transport(Section):
     allow_gloo: bool = Field(default=False, description="Fall back to the much slower Gloo when no NCCL setting works.")
 
 
+class Relaunch(Section):
+    """When a run goes on in a new job, on new instances. A number alone sets `times`."""
+
+    times: int = Field(default=3, ge=0, lt=MAX_JOBS, description="New jobs in a row without a new checkpoint.")
+    when: values.RelaunchReasons = Field(
+        default=[reason for reason in RELAUNCH_REASONS if reason != "max_runtime"],
+        description="The reasons: `node-lost`, `gpu-fault`, `capacity`, `quota`, `internal-error` and `max_wait`, "
+        "which are the default, and `max_runtime`.",
+    )
+    fallback: list[dict[str, Any]] = Field(
+        default=[],
+        max_length=10,
+        description="Overrides such as `{spot: false}`, which are added in turn when capacity does not come.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_forms(cls, tree: Any) -> Any:
+        if isinstance(tree, dict):
+            return {**tree, "fallback": [tree["fallback"]]} if isinstance(tree.get("fallback"), dict) else tree
+        if str(tree).lower() in ("false", "off", "no"):
+            return {"times": 0}
+        if not re.fullmatch(r"[0-9]{1,9}", str(tree)):
+            raise ValueError("must be a number of new jobs, such as 3, or a map with times, when and fallback")
+        return {"times": tree}
+
+
 def _image_form(value: Any) -> str:
     if isinstance(value, AwsImage) or (isinstance(value, dict) and "pytorch" in value):
         return "<aws>"
@@ -172,6 +200,13 @@ Role = Annotated[
     Text,
     matching(r"arn:aws[a-z-]*:iam::[0-9]{12}:role/.+", "an IAM role's ARN: arn:aws:iam::123456789012:role/NAME"),
 ]
+TrainingPlan = Annotated[
+    Text,
+    matching(
+        r"(arn:aws[a-z-]*:sagemaker:[a-z0-9-]+:[0-9]{12}:training-plan/)?[A-Za-z0-9][A-Za-z0-9-]{0,63}",
+        "a training plan's name or ARN",
+    ),
+]
 
 
 class Job(Section):
@@ -195,6 +230,13 @@ class Job(Section):
     max_runtime: Duration = Field("1d", description="SageMaker stops the job after this long. At most `28d`.")
     max_wait: Duration | None = Field(
         None, description="With `spot`: the limit on waiting and running together. By default `max_runtime` plus `1d`."
+    )
+    max_pending: Duration | None = Field(None, description="How long one job may wait for capacity. At least `30m`.")
+    training_plan: TrainingPlan | None = Field(
+        None, description="The name or ARN of reserved capacity that the account already has. None is ever bought."
+    )
+    budget: values.Dollars | None = Field(
+        None, description="US dollars of instance time for the whole run. SageMaker enforces it as a time limit."
     )
     volume_size: values.Gigabytes = Field(
         50, description="Each node's disk in GB. Types with NVMe disks always give their whole disk."
@@ -236,6 +278,13 @@ class Job(Section):
     resume: Resume | None = Field(None, description="Which checkpoint to resume from, and how to tell the script.")
     checkpoints: Checkpoints = Field(default_factory=Checkpoints, description="How checkpoints are kept safe.")
     restarts: int = Field(DEFAULT_RESTARTS, ge=0, description="Failures in a row allowed without a new checkpoint.")
+    relaunch: Relaunch | None = Field(
+        None,
+        description="New jobs in a row allowed without a new checkpoint, after a lost node and the like. Or a map.",
+    )
+    notify: values.NotifyTargets = Field(
+        [], description="Who is told of the run: `sns` (the stack's topic), `sns:ARN`, or `webhook:NAME` of a secret."
+    )
     hang_timeout: values.Timeout = Field(
         format_duration(DEFAULT_HANG_TIMEOUT), description="How long ranks may wait for an idle one, or `off`."
     )
@@ -251,6 +300,21 @@ class Job(Section):
     )
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    @property
+    def has_manifest(self) -> bool:
+        """Whether the run is more than its first job, so that something must decide about it later."""
+        return bool((self.relaunch and self.relaunch.times) or self.budget or self.max_pending or self.notify)
+
+
+def for_rehearsal(job: Job) -> Job:
+    """Drop what means nothing on this machine, which is free, always has capacity and never calls AWS."""
+    changes: dict[str, Any] = {key: None for key in ("budget", "max_pending") if getattr(job, key)}
+    if job.relaunch:
+        changes["relaunch"] = job.relaunch.model_copy(update={"fallback": []})
+    if job.notify:
+        changes["notify"] = [target for target in job.notify if target.startswith("webhook:")]
+    return job.model_copy(update=changes)
 
 
 def as_tree(value: Any) -> Any:

@@ -39,12 +39,17 @@ def apply_overrides(tree: Tree, overrides: Overrides, origins: Origins) -> list[
 
 
 def with_local(tree: Tree) -> Tree:
-    """Return the tree with its `local:` section applied.
+    """Return the tree with its `local:` section applied."""
+    return {**with_keys(tree, tree["local"]), "local": {}}
+
+
+def with_keys(tree: Tree, keys: Tree) -> Tree:
+    """Return the tree with these keys applied, as those of `local:` or of a fallback are.
 
     Maps merge by key. An input, an image or a hyperparameter is replaced entirely, and null removes an entry.
     """
-    merged = {**tree, "local": {}}
-    for name, value in tree["local"].items():
+    merged = dict(tree)
+    for name, value in keys.items():
         if name == "sagemaker":
             merged[name] = deep_merge(tree.get(name), value)
         elif isinstance(value, dict) and isinstance(tree.get(name), dict) and name != "image":
@@ -141,6 +146,8 @@ def _put(tree: Tree, key: tuple[str, ...], value: Any) -> bool:
         inner = _as_map(tree.get(part))
         if isinstance(inner, str) and key[depth - 1 : depth] == ("inputs",):
             inner = {"from": inner}
+        elif isinstance(inner, str | int) and key[: depth + 1] in (("relaunch",), ("local", "relaunch")):
+            inner = {"times": inner}
         elif inner is None or (part in ("image", "vpc") and not isinstance(inner, dict)):
             inner = {}
         if not isinstance(inner, dict):

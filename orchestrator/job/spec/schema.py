@@ -17,6 +17,7 @@ def json_schema() -> dict[str, Any]:
     keys = schema["properties"]
     # An input's short form becomes a map before pydantic sees it, so its schema lacks that form.
     keys["inputs"]["additionalProperties"] = {"anyOf": [{"type": ["string", "null"]}, {"$ref": "#/$defs/Input"}]}
+    keys["relaunch"]["anyOf"].append({"type": "integer", "minimum": 0})
     keys["procs_per_node"]["default"] = "auto"
     overridable = {name: {"anyOf": [{"$ref": f"#/properties/{name}"}, {"type": "null"}]} for name in keys}
     del overridable["local"]

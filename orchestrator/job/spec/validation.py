@@ -6,7 +6,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from orchestrator.job.spec.model import AwsImage, BuiltImage, Checkpoints, Input, Job, Resume, Transport, Vpc, as_tree
+from orchestrator.job.spec.model import (
+    AwsImage,
+    BuiltImage,
+    Checkpoints,
+    Input,
+    Job,
+    Relaunch,
+    Resume,
+    Transport,
+    Vpc,
+    as_tree,
+)
 from orchestrator.job.spec.overrides import Tree, remove
 from orchestrator.job.spec.problems import MAX_SHOWN, Problem, nearest
 
@@ -16,6 +27,7 @@ SECTIONS = {
     "vpc": (Vpc,),
     "resume": (Resume,),
     "checkpoints": (Checkpoints,),
+    "relaunch": (Relaunch,),
     "transport": (Transport,),
 }
 

@@ -10,12 +10,16 @@ from pydantic import AfterValidator, BeforeValidator, PlainValidator, WithJsonSc
 
 from orchestrator.contract.commands import parse_train, split_step
 from orchestrator.contract.durations import parse_duration, parse_timeout
+from orchestrator.contract.relaunch import RELAUNCH_REASONS, TOPIC_ARN, RelaunchReason
 from orchestrator.job.spec.document import Quoted
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _SHORT_FLOAT = re.compile(r"[+-]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _GIGABYTES = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,3})?) ?(?:([gt])(?:i?b)?)?")
+_DOLLARS = re.compile(
+    r"(?:(?:US)?\$|USD)? ?([0-9]{1,9}|[1-9][0-9]{0,2}(?:[,_][0-9]{3}){1,2})(\.[0-9]+)? ?(?:USD|\$)?", re.I
+)
 
 
 def matching(pattern: str, expected: str) -> AfterValidator:
@@ -103,6 +107,35 @@ def _gigabytes(value: Any) -> int:
     return math.ceil(float(match[1]) * (1024 if match[2] == "t" else 1))
 
 
+def _dollars(value: Any) -> float:
+    match = _DOLLARS.fullmatch(str(value).strip())
+    if not match or not (amount := float(re.sub("[,_]", "", match[1]) + (match[2] or ""))):
+        raise ValueError("must be an amount of US dollars above zero, such as 500 or 12.50")
+    if len(match[2] or "") == 4 and match[1].isdigit() and amount >= 1:
+        raise ValueError("could mean thousands or cents; write it as 1500 or as 1.50")
+    return amount
+
+
+def _relaunch_reason(value: Any) -> Any:
+    """Accept `-` and `_` alike, as some reasons are spelled like causes and others like keys."""
+    by_spelling = {reason.replace("_", "-"): reason for reason in RELAUNCH_REASONS}
+    return by_spelling.get(str(value).lower().replace("_", "-"), value)
+
+
+def _notify_target(value: Any) -> str:
+    """Return `sns`, `sns:ARN` or `webhook:NAME`. The message never repeats the value, which may be a secret address."""
+    if isinstance(value, dict) and len(value) == 1:  # `webhook: NAME`, which YAML reads as a map
+        value = ":".join(map(str, *value.items()))
+    text = re.sub(r"^(sns|webhook): +", r"\1:", str(value).strip())
+    if re.fullmatch(TOPIC_ARN, text):
+        return f"sns:{text}"
+    if not re.fullmatch(rf"sns|sns:{TOPIC_ARN}|webhook:[A-Za-z_][A-Za-z0-9_]*", text):
+        raise ValueError(
+            "must be sns, sns:ARN of a standard topic, or webhook:NAME with a name under secrets, never an address"
+        )
+    return text
+
+
 def _check_metric(pattern: str) -> None:
     try:
         groups = re.compile(pattern).groups
@@ -142,6 +175,17 @@ ProcessCount = Annotated[
     WithJsonSchema({"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 1}]}),
 ]
 Gigabytes = Annotated[int, PlainValidator(_gigabytes), WithJsonSchema({"type": ["integer", "string"]})]
+Dollars = Annotated[float, PlainValidator(_dollars), WithJsonSchema({"type": ["number", "string"]})]
+RelaunchReasons = Annotated[
+    list[Annotated[RelaunchReason, BeforeValidator(_relaunch_reason)]],
+    BeforeValidator(_as_list),
+    WithJsonSchema({"type": ["string", "array"], "items": {"enum": list(RELAUNCH_REASONS)}}),
+]
+NotifyTargets = Annotated[
+    list[Annotated[str, PlainValidator(_notify_target)]],
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+    WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
+]
 Metric = Annotated[Text, _accepted_by(_check_metric)]
 VariableName = Annotated[
     str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name: letters, digits and _, with no digit first")

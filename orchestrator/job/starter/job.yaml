@@ -11,6 +11,9 @@ nodes: 2
 max_runtime: 1h               # SageMaker stops the job after this long
 # spot: true                  # much cheaper, for a script that resumes from its checkpoints
 checkpoints: {sync: agent}    # uploads only complete checkpoints; needs boto3 in the image, which AWS's has
+# relaunch: 3                 # go on in a new job after a lost node, a GPU fault or no capacity
+# budget: 100                 # US dollars of instance time for the whole run
+# notify: sns                 # after `orchestrator setup --supervisor --email ADDRESS`
 
 # inputs:
 #   train: s3://bucket/prefix/    # or a local folder; the script finds it at $${inputs.train}

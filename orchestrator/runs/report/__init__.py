@@ -5,7 +5,7 @@ model.py holds the result, and page.py renders it.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from orchestrator.backends.base import FINAL_STATES, Description, LogLine
@@ -32,7 +32,7 @@ def report_of(jobs: RunJobs, *, brief: bool = False) -> Report:
             recording.add(line)
     except OrchestratorError as error:
         recording.notes.append(unread_log_note(error))
-    report = _assemble(jobs, jobs.describe(), recording, jobs.backend.hourly_price(description))
+    report = _assemble(jobs, jobs.describe(), recording, _prices(jobs))
     # Without a verdict from our agent, the log says more than a FailureReason, which is often a victim's error.
     if not brief and report.status.state == "failed" and not recording.state.verdict:
         from orchestrator.runs.diagnosis import diagnose_run  # the signatures are slow to compile
@@ -45,7 +45,7 @@ def report_of(jobs: RunJobs, *, brief: bool = False) -> Report:
 def live_reports(jobs: RunJobs, seconds_apart: float) -> Iterator[Report]:
     """Yield brief reports until the run ends, from one reading of its log. The last is of the ended run."""
     description = jobs.describe()
-    recording, price = Recording(description.request), jobs.backend.hourly_price(description)
+    recording, price = Recording(description.request), _prices(jobs)
     is_due = False
     for update in follow_run(jobs, description, containing=_wanted(recording), poll_seconds=seconds_apart):
         match update:
@@ -59,11 +59,25 @@ def live_reports(jobs: RunJobs, seconds_apart: float) -> Iterator[Report]:
     yield _assemble(jobs, description, recording, price)
 
 
+def _prices(jobs: RunJobs) -> Callable[[Description], float | None]:
+    """Return a function for a job's dollars per hour, which asks once for each size and type of job."""
+    known: dict[tuple[int, str | None], float | None] = {}
+
+    def price_of(job: Description) -> float | None:
+        if (job.nodes, job.instance) not in known:
+            known[job.nodes, job.instance] = jobs.backend.hourly_price(job)
+        return known[job.nodes, job.instance]
+
+    return price_of
+
+
 def _wanted(recording: Recording) -> tuple[str, ...]:
     return (EVENT_PREFIX, RANK_0_TAG) if recording.metrics else (EVENT_PREFIX,)
 
 
-def _assemble(jobs: RunJobs, description: Description, recording: Recording, dollars_per_hour: float | None) -> Report:
+def _assemble(
+    jobs: RunJobs, description: Description, recording: Recording, price_of: Callable[[Description], float | None]
+) -> Report:
     state = recording.state
     status = current_status(jobs, description, state)
     # A failed job's end is when SageMaker noticed, and a clock may be behind, so the last event counts too.
@@ -76,7 +90,7 @@ def _assemble(jobs: RunJobs, description: Description, recording: Recording, dol
         start=description.created,
         end=end,
         timeline=timeline,
-        account=account_of(description, timeline, dollars_per_hour),
+        account=account_of(description, timeline, price_of),
         metrics=recording.metrics,
         nodes={node: recording.nodes[node] for node in timeline},
         checkpoints=[event.time for event in state.events(CheckpointEvent)],

@@ -1,10 +1,14 @@
 """Useful and lost time, and what each cost."""
 
+import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from orchestrator.backends.base import FINAL_STATES, Description
 from orchestrator.runs.report.timeline import ACTIVITIES, TimelineSpan
+from orchestrator.runs.status import jobs_of
 
 
 @dataclass(frozen=True)
@@ -43,33 +47,44 @@ class Account:
 
 
 def account_of(
-    description: Description, timeline: dict[str, list[TimelineSpan]], dollars_per_hour: float | None
+    description: Description, timeline: dict[str, list[TimelineSpan]], price_of: Callable[[Description], float | None]
 ) -> Account:
-    """Add up the timeline by activity, and share the cost out over the billed time."""
-    seconds, billed = defaultdict[str, float](float), defaultdict[str, float](float)
-    for spans in timeline.values():
+    """Add up the timeline by activity, and share each job's cost out over its billed time. Prices are per hour."""
+    spans = [span for of_node in timeline.values() for span in of_node]
+    seconds, dollars = defaultdict[str, float](float), defaultdict[str, float](float)
+    for span in spans:
+        seconds[span.activity] += (span.end - span.start) / len(timeline)
+    total, on_spot, saved, dollars_saved = 0.0, 0.0, 0.0, 0.0
+    jobs, is_upper_bound = jobs_of(description), False
+    prices = list(map(price_of, jobs))
+    starts = [-math.inf, *(job.created for job in jobs[1:]), math.inf]
+    for job, price, (start, end) in zip(jobs, prices, pairwise(starts), strict=False):
+        billed = defaultdict[str, float](float)
         for span in spans:
-            seconds[span.activity] += (span.end - span.start) / len(timeline)
-            billed[span.activity] += (span.end - span.start) / len(timeline) * span.billed
-    all_billed = sum(billed.values())
-    # SageMaker gives spot's discount as fewer billable seconds, at the on-demand price.
-    billable = description.billable_seconds if description.state in FINAL_STATES else None
-    used = description.training_seconds
-    spot = bool(description.request.get("EnableManagedSpotTraining"))
-    saved = used - billable if spot and used and billable is not None else None
-    per_second = None if dollars_per_hour is None else dollars_per_hour / 3600
-    dollars = None if per_second is None else per_second * (all_billed if billable is None else billable)
+            billed[span.activity] += max(0, min(span.end, end) - max(span.start, start)) / len(timeline) * span.billed
+        all_billed, per_second = sum(billed.values()), (price or 0) / 3600
+        # SageMaker gives spot's discount as fewer billable seconds, at the on-demand price.
+        billable = job.billable_seconds if job.state in FINAL_STATES else None
+        cost = per_second * (all_billed if billable is None else billable)
+        total += cost
+        for activity, share in billed.items():
+            dollars[activity] += cost * share / (all_billed or 1)
+        if job.request.get("EnableManagedSpotTraining"):
+            is_upper_bound |= billable is None and (job is jobs[-1] or all_billed > 0)
+            if job.training_seconds and billable is not None:
+                on_spot += job.training_seconds
+                saved += job.training_seconds - billable
+                dollars_saved += (job.training_seconds - billable) * per_second
+    is_priced = bool(prices) and None not in prices
     entries = [
-        AccountEntry(
-            name, worth, seconds[name], None if dollars is None else dollars * billed[name] / (all_billed or 1)
-        )
+        AccountEntry(name, worth, seconds[name], dollars[name] if is_priced else None)
         for name, (worth, _) in ACTIVITIES.items()
         if seconds[name]
     ]
     return Account(
         entries,
-        dollars,
-        spot_savings=saved / used if saved is not None and used else None,
-        spot_dollars_saved=saved * per_second if saved is not None and per_second is not None else None,
-        is_upper_bound=spot and billable is None,
+        total if is_priced else None,
+        spot_savings=saved / on_spot if on_spot else None,
+        spot_dollars_saved=dollars_saved if on_spot and is_priced else None,
+        is_upper_bound=is_upper_bound,
     )

@@ -10,7 +10,8 @@ from orchestrator.contract.names import natural_key
 from orchestrator.contract.state import RunState
 from orchestrator.contract.state.node import Attempt
 from orchestrator.contract.state.payloads import CheckpointEvent, PhaseEvent, ResumedEvent, TypedEvent, VerdictEvent
-from orchestrator.runs.status import retries_of
+from orchestrator.runs.relaunch.endings import RELAUNCHING
+from orchestrator.runs.status import restarts_of
 
 
 class Activity(NamedTuple):
@@ -32,8 +33,15 @@ ACTIVITIES = {
     "upload": Activity("overhead", "the model and the output"),
 }
 
-_INTERRUPTIONS = ("Interrupted", "Restarting")
-_UNBILLED = ("Pending", "Starting", "LaunchingMLInstances", "PreparingTrainingStack", *_INTERRUPTIONS)
+_UNBILLED = (
+    "Pending",
+    "Starting",
+    "LaunchingMLInstances",
+    "PreparingTrainingStack",
+    "Interrupted",
+    "Restarting",
+    RELAUNCHING,
+)
 
 
 class TimelineSpan(NamedTuple):
@@ -70,9 +78,9 @@ def timelines(
 
 def _platform_marks(description: Description, has_agent: bool) -> Iterable[TimelineSpan]:
     """Yield a mark, which is a span whose end is not known yet, for each of the platform's phases."""
-    again, retries = False, retries_of(description)
+    again, restarts = False, restarts_of(description)
     for phase in description.phases:
-        again |= phase.name in _INTERRUPTIONS or phase in retries
+        again |= phase in restarts
         if phase.name in _UNBILLED:
             yield TimelineSpan(phase.start, 0, "restarting" if again else "waiting", billed=False)
         # Training begins while the image is pulled, and only our agent says when that ends.

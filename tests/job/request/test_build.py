@@ -6,8 +6,8 @@ import pytest
 from botocore.validate import validate_parameters
 
 from orchestrator.contract.checkpoints import STORE_VARIABLE
+from orchestrator.contract.relaunch import NONCE_VARIABLE
 from orchestrator.job.checks.service_model import _shapes
-from orchestrator.job.request.build import NONCE_VARIABLE
 from orchestrator.job.request.submission import checkpoint_prefix
 from tests.support.jobs import EVERYTHING, channels, mistakes, submission_of, write_files, write_job
 

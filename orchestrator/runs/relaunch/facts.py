@@ -1,0 +1,155 @@
+"""Finds out what a decision needs beyond the manifest: the latest job's state, its verdict and its checkpoint."""
+
+import hashlib
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+from orchestrator.backends.base import FINAL_STATES, Backend, Description, RunControl
+from orchestrator.contract.errors import NoSuchRunError, OrchestratorError
+from orchestrator.contract.layout import STATE_FOLDER
+from orchestrator.contract.relaunch import NONCE_VARIABLE, RELAUNCH_REASONS, variable_of
+from orchestrator.contract.state.payloads import VerdictEvent, parse_event
+from orchestrator.contract.verdict import Verdict, shorten
+from orchestrator.runs.checkpoints.stored import StoreContents
+from orchestrator.runs.relaunch import notifications
+from orchestrator.runs.relaunch.endings import has_had_instances, reason_of, seconds_on_instances
+from orchestrator.runs.relaunch.manifest import Claim, Ending, JobRecord, Refusal, RunManifest
+from orchestrator.runs.relaunch.spending import job_price
+
+_VISIBLE_WITHIN_SECONDS = 600  # after that, a job that cannot be described has been deleted
+_SEARCHED_SECONDS = 3600  # of the log: from a job's start for its `loaded` event, and from its end for its verdict
+_ADVICE = {
+    "capacity": "List more types under `instance`, or add a `relaunch.fallback`, and submit or resume again.",
+    "internal-error": "SageMaker gives no cause. Go on with `orchestrator resume RUN`, or submit the job again.",
+}
+
+
+class Facts(NamedTuple):
+    """A manifest that has been brought up to date, and the run's latest job unless that has ended."""
+
+    manifest: RunManifest
+    live: Description | None
+
+
+class FactFinder:
+    """Reads a run's jobs, log and checkpoint store, and changes nothing. It remembers what it read of ended jobs."""
+
+    def __init__(self, backend: Backend, control: RunControl) -> None:
+        self._backend = backend
+        self._control = control
+        self._ended: dict[str, Description] = {}
+        self._endings: dict[str, Ending] = {}
+
+    def update(self, manifest: RunManifest) -> Facts:
+        # Whoever created the next job may have died before saying so.
+        if (claim := manifest.claim) and (job := self.describe(manifest.next_name)):
+            if variable_of(job.request, NONCE_VARIABLE) == manifest.nonce:
+                manifest = with_job_created(manifest, claim, time.time())
+            else:
+                text = f"a job named {job.name} exists already, and is not this run's"
+                return Facts(
+                    replace(manifest, claim=None, refusal=Refusal("never", text, claim.choice, claim.time, claim.time)),
+                    None,
+                )
+        if not manifest.jobs or manifest.last_ending:
+            return Facts(manifest, None)
+        record = manifest.jobs[-1]
+        job = self.describe(record.name) or stand_in_for(manifest, record, time.time())
+        if job.state not in FINAL_STATES:
+            return Facts(manifest, job)
+        if record.name not in self._endings:
+            self._endings[record.name] = self._ending(manifest, job)
+        return Facts(manifest.with_last_job(ending=self._endings[record.name]), None)
+
+    def describe(self, name: str) -> Description | None:
+        """Describe a job, or return None if the backend does not know it."""
+        if name in self._ended:
+            return self._ended[name]
+        try:
+            job = self._backend.describe(name)
+        except NoSuchRunError:
+            return None
+        if job.state in FINAL_STATES:
+            self._ended[name] = job
+        return job
+
+    def _ending(self, manifest: RunManifest, job: Description) -> Ending:
+        ended, has_run = job.ended or time.time(), has_had_instances(job)
+        verdict = None
+        if job.state == "failed":
+            verdict = Verdict.from_failure_text(job.failure_reason or "")
+            # A node that lost the leader knows less than the leader did, and SageMaker's own reasons say still less.
+            if has_run and (not verdict or verdict.cause == "node-lost"):
+                verdict = self._logged_verdict(job, ended) or verdict
+        reason = reason_of(job, verdict, manifest.jobs[-1].timed_out)
+        if job.state == "failed" and not verdict:
+            summary = shorten(job.failure_reason or "the job failed, and no reason was recorded", 600)
+            cause = "unknown" if reason == "internal-error" else reason or "unknown"
+            verdict = Verdict(cause, summary, advice=_ADVICE.get(reason or "", ""))
+
+        before = next((one.ending.checkpoint for one in manifest.jobs[-2:-1] if one.ending), "")
+        checkpoint, saved = self._newest_checkpoint(manifest, job) if has_run and reason else (before, 0.0)
+        is_new = checkpoint != before and saved >= job.created
+        seconds = seconds_on_instances(job, ended)
+        return Ending(
+            job.state,
+            ended,
+            reason,
+            verdict and replace(verdict, evidence=[]),
+            seconds,
+            billed_seconds=seconds if job.billable_seconds is None else job.billable_seconds,
+            dollars_per_hour=job_price(job, manifest.prices),
+            pool_seconds=job.request.get("ResourceConfig", {}).get("KeepAlivePeriodInSeconds", 0) * has_run,
+            checkpoint=checkpoint,
+            made_progress=is_new and reason in RELAUNCH_REASONS and not self._ignored_its_checkpoint(job),
+        )
+
+    def _logged_verdict(self, job: Description, ended: float) -> Verdict | None:
+        """Return the verdict with which the agent gave up, since SageMaker last started the job's containers."""
+        start = max([ended - _SEARCHED_SECONDS, *(phase.start for phase in job.phases if phase.name == "Downloading")])
+        events = map(parse_event, self._control.events(job, ["verdict"], start, ended + _SEARCHED_SECONDS))
+        final = [event.verdict for event in events if isinstance(event, VerdictEvent) and not event.restart]
+        return min(filter(None, final), key=lambda verdict: verdict.cause == "node-lost", default=None)
+
+    def _newest_checkpoint(self, manifest: RunManifest, job: Description) -> tuple[str, float]:
+        """Return what identifies the newest checkpoint in the store, and when it was saved."""
+        try:
+            store = self._backend.checkpoint_store(job.name)
+            if store and (commits := StoreContents.of(store).commits):
+                files = sorted((name, file.size, file.fingerprint) for name, file in commits[0].own_files.items())
+                # A save that was never committed, such as the one that a stopped script makes, has no time.
+                saved = commits[0].time or max(file.written / 1e9 for file in commits[0].files.values())
+                return hashlib.sha256(repr(files).encode()).hexdigest()[:16], saved
+            if store and not manifest.policy.commits_saves:
+                stored = self._backend.checkpoints(job.name).items()
+                saved = max((moment for name, moment in stored if not name.startswith(STATE_FOLDER)), default=0)
+                return str(saved or ""), saved
+        except OrchestratorError as error:
+            if error.transient:
+                raise
+        return "", 0
+
+    def _ignored_its_checkpoint(self, job: Description) -> bool:
+        start = next((phase.start for phase in job.phases if phase.name == "Training"), job.created)
+        events = self._control.events(job, ["loaded"], start, start + _SEARCHED_SECONDS)
+        return bool(events) and not any(event.data.get("read") for event in events)
+
+
+def with_job_created(manifest: RunManifest, claim: Claim, now: float) -> RunManifest:
+    """Record that the next job exists."""
+    jobs = [*manifest.jobs, JobRecord(manifest.next_name, claim)]
+    return notifications.with_relaunch(replace(manifest, jobs=jobs, claim=None, refusal=None), now)
+
+
+def stand_in_for(manifest: RunManifest, record: JobRecord, now: float) -> Description:
+    """Describe a job that the backend does not know, because it is too new or has been deleted."""
+    job = Description(
+        record.name, "pending", record.claim.time, request=manifest.policy.choices[record.claim.choice].request
+    )
+    if ending := record.ending:
+        times = {"training_seconds": ending.seconds, "billable_seconds": ending.billed_seconds}
+        return replace(job, state=ending.state, ended=ending.time, **times)  # type: ignore[arg-type]
+    if now - record.claim.time > _VISIBLE_WITHIN_SECONDS or not manifest.region:
+        return replace(job, state="failed", ended=now, failure_reason=f"the job {record.name} has been deleted")
+    return job

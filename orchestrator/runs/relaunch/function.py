@@ -1,0 +1,70 @@
+"""The supervisor function, which Lambda calls when a training job changes its state, and on a timer.
+
+An event only says which run to look at. It may be late, repeated or lost, so every fact is read afresh.
+"""
+
+import os
+import random
+import time
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator.aws import s3
+from orchestrator.aws.clients import Aws
+from orchestrator.backends.sagemaker import SageMakerBackend
+from orchestrator.backends.sagemaker.control import heartbeat_uri, open_runs
+from orchestrator.contract.errors import NoSuchRunError
+from orchestrator.contract.relaunch import MANIFEST_VARIABLE, manifest_uri, run_of, variable_of
+from orchestrator.runs.relaunch.decider import Decider
+from orchestrator.runs.relaunch.stored import NoManifestError
+
+BUCKET_VARIABLE = "ORCHESTRATOR_BUCKET"
+
+_SWEEP_SECONDS = 180  # the template's timeout leaves time for the run that is begun last
+_UNWRITTEN_SECONDS = 3600  # after that, a run that is listed as open and has no manifest will not get one
+
+
+def handler(event: Mapping[str, Any], context: object = None) -> None:
+    bucket, aws = os.environ[BUCKET_VARIABLE], Aws()
+    backend = SageMakerBackend(aws.region)
+    if job := event.get("detail", {}).get("TrainingJobName"):
+        _on_state_change(backend, bucket, job)
+    else:
+        _on_timer(backend, aws, bucket)
+
+
+def _on_state_change(backend: SageMakerBackend, bucket: str, job: str) -> None:
+    try:
+        location = variable_of(backend.describe(job).request, MANIFEST_VARIABLE)
+        if location and location == manifest_uri(bucket, run_of(location)):  # no other is safe from the jobs
+            _step(backend, location)
+    except (NoSuchRunError, NoManifestError):
+        pass
+
+
+def _on_timer(backend: SageMakerBackend, aws: Aws, bucket: str) -> None:
+    deadline, failures = time.monotonic() + _SWEEP_SECONDS, 0
+    runs = list(open_runs(aws, bucket))
+    s3.write_object(aws, heartbeat_uri(bucket), b"")
+    random.shuffle(runs)  # so that the same ones are not left over each time
+    for location, listed in runs:
+        if time.monotonic() > deadline:
+            break
+        try:
+            _step(backend, location)
+        except NoManifestError:
+            if time.time() - listed > _UNWRITTEN_SECONDS:
+                backend.control(location).mark_done()
+        except Exception:  # one run's trouble must not keep the others waiting
+            failures += 1
+            print(f"{run_of(location)}: {traceback.format_exc()}")
+    if failures:
+        raise RuntimeError(f"{failures} of {len(runs)} runs could not be decided; the lines above say why")
+
+
+def _step(backend: SageMakerBackend, location: str) -> None:
+    decider = Decider(backend, backend.control(location))
+    print(f"{run_of(location)}: {type(decider.step()).__name__}")
+    for target, why in decider.outbox.unusable.items():
+        print(f"{run_of(location)}: {target} cannot be notified: {why}")

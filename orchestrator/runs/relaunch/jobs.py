@@ -1,0 +1,155 @@
+"""The jobs of a run that has a manifest, as the verbs see them. Whoever follows such a run is also a decider."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from orchestrator.backends.base import (
+    FINAL_STATES,
+    OUTAGE_SECONDS,
+    Backend,
+    Description,
+    LogLine,
+    RunControl,
+    Tail,
+)
+from orchestrator.backends.machine.detached import is_locked
+from orchestrator.backends.machine.folder import RunFolder
+from orchestrator.contract.errors import OrchestratorError, UsageError
+from orchestrator.contract.progress import Progress
+from orchestrator.runs.jobs import RunJobs
+from orchestrator.runs.relaunch.decider import Decider
+from orchestrator.runs.relaunch.decision import decide
+from orchestrator.runs.relaunch.description import describe_run, is_overdue
+from orchestrator.runs.relaunch.endings import has_had_instances
+from orchestrator.runs.relaunch.facts import stand_in_for
+from orchestrator.runs.relaunch.stored import read_manifest
+
+_LAST_MESSAGE_SECONDS = 45  # for this machine's decider to send it and exit
+
+
+class ManifestJobs(RunJobs):
+    """A run of any number of jobs. Describing it changes nothing; only `supervise` and `stop` act."""
+
+    def __init__(self, run_name: str, on: str, backend: Backend, control: RunControl) -> None:
+        super().__init__(run_name, on, backend)
+        self.job_names = []  # those that the backend knew at the last `describe`
+        self.decider = Decider(backend, control)
+        self._control = control
+        self._supervise_at = 0.0
+
+    @property
+    def latest(self) -> str:
+        self.describe()
+        if not self.job_names:
+            raise UsageError(f"{self.run_name} has no job; `orchestrator status {self.run_name}` says why")
+        return self.job_names[-1]
+
+    def describe(self) -> Description:
+        manifest, live = self.decider.facts.update(read_manifest(self._control).manifest)
+        decision = decide(manifest, live, now := time.time())
+        # A job that is too new to be found has no phases.
+        known = [self.decider.facts.describe(record.name) if record.ending else live for record in manifest.jobs]
+        self.job_names = [job.name for job in known if job and job.phases]
+        jobs = [job or stand_in_for(manifest, record, now) for job, record in zip(known, manifest.jobs, strict=True)]
+        notes = [self.problem] if self.problem else []
+        waiting = {message.target for message in manifest.outbox}
+        unusable = self.decider.outbox.unusable.items()
+        notes += [f"{target} was not notified from here: {why}" for target, why in unusable if target in waiting]
+        if is_overdue(manifest, decision, now) and not self.problem:
+            notes.append(
+                f"its next job is due, and nothing has started it; `orchestrator logs {self.run_name} -f` does"
+            )
+        return describe_run(manifest, jobs, decision, notes)
+
+    def supervise(self, *, has_ended: bool = False) -> None:
+        if self.on != "sagemaker":
+            # The run's own decider has the variables that it was submitted with, so this one only stands in for it.
+            lock, deadline = RunFolder.named(self.run_name).decider_lock, time.monotonic() + _LAST_MESSAGE_SECONDS
+            while has_ended and is_locked(lock) and time.monotonic() < deadline:
+                time.sleep(self.poll_seconds / 5)
+            if is_locked(lock):
+                return
+        if has_ended or time.monotonic() >= self._supervise_at:
+            try:
+                self.decider.step()
+                self.problem = None
+            except (OrchestratorError, OSError) as error:  # following goes on, as another decider may do better
+                self.problem = f"this client cannot relaunch the run or notify: {error}"
+            self._supervise_at = time.monotonic() + self.poll_seconds
+
+    def logs(
+        self, *, node: str | None = None, follow: bool = False, containing: Sequence[str] = (), tail: Tail | None = None
+    ) -> Iterator[LogLine | None]:
+        done: set[str] = set()
+        while True:
+            has_ended = self._describe_patiently(follow).state in FINAL_STATES
+            unread = [name for name in self.job_names if name not in done]
+            for name in unread:
+                done.add(name)
+                is_followed = follow and name == unread[-1]
+                for line in self.backend.logs(name, node=node, follow=is_followed, containing=containing, tail=tail):
+                    if line is None:
+                        self.supervise()
+                    yield line
+            if not follow:
+                return
+            self.supervise(has_ended=has_ended)
+            if has_ended:
+                return
+            if not unread:
+                yield None
+                time.sleep(self.poll_seconds)
+
+    def stop(self) -> None:
+        try:
+            self.decider.stop()
+        except (OrchestratorError, OSError) as error:
+            with suppress(OrchestratorError):
+                self.describe()
+            if self.job_names:
+                self.backend.stop(self.job_names[-1])
+            raise OrchestratorError(
+                f"the stop could not be recorded, so {self.run_name} may be relaunched unless a job of it was running "
+                f"just now; check with `orchestrator status {self.run_name}`. The cause: {error}"
+            ) from error
+        if self.on != "sagemaker":
+            super().stop()  # which also removes the nodes of a job whose supervisor was killed
+
+    def download(self, folder: Path, progress: Progress) -> list[str]:
+        """Download the results of the last job that ran, and below `earlier/` what those before it left."""
+        run = self.describe()
+        if run.state not in FINAL_STATES:
+            raise OrchestratorError(
+                f"{self.run_name} is still {run.state}, and its results are collected when it ends; "
+                f"wait with `orchestrator logs {self.run_name} -f`, or fetch its newest checkpoint with --checkpoint"
+            )
+        ran = [job.name for job in run.jobs or () if has_had_instances(job)]
+        notes = self.backend.download(ran[-1] if ran else self.latest, folder, progress)
+        for number, job in enumerate(run.jobs or (), 1):
+            if job.name in ran[:-1]:
+                notes += self._download_earlier(job.name, folder / "earlier" / f"job{number}", progress)
+        return notes
+
+    def checkpoints(self) -> dict[str, float]:
+        self.describe()
+        return super().checkpoints() if self.job_names else {}
+
+    def _download_earlier(self, job: str, folder: Path, progress: Progress) -> list[str]:
+        try:
+            self.backend.download(job, folder, progress)
+        except OrchestratorError as error:
+            return [f"what the earlier job {job} left could not be downloaded: {error}"]
+        has_model = any(path.is_file() for path in (folder / "model").rglob("*"))
+        return [f"an earlier job left files in its model folder, which are in {folder / 'model'}"] * has_model
+
+    def _describe_patiently(self, is_following: bool) -> Description:
+        deadline = time.monotonic() + OUTAGE_SECONDS * is_following
+        while True:
+            try:
+                return self.describe()
+            except OrchestratorError as error:
+                if not error.transient or time.monotonic() >= deadline:
+                    raise
+            time.sleep(self.poll_seconds)
