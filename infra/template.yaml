@@ -580,7 +580,7 @@ Outputs:
     Value: !Ref SubmitterPolicy
   TopicArn:
     Condition: HasSupervisor
-    Value: !Ref Topic
+    Value: !Sub arn:${AWS::Partition}:sns:${AWS::Region}:${AWS::AccountId}:orchestrator
   SupervisorVersion:
     Condition: HasSupervisor
     Value: !Ref SupervisorVersion

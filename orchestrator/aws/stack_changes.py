@@ -90,9 +90,13 @@ def propose(aws: Aws, parameters: Mapping[str, str]) -> Iterator[Proposal]:
 
 
 def _definition(values: Mapping[str, str]) -> dict[str, Any]:
+    body = template()
+    if not values["SupervisorVersion"]:
+        # CloudFormation would skip these resources anyway. Its emulators see a change only in a template's text.
+        body = re.sub(r"^  \w+:\n    Type: .*\n    Condition: Has(Supervisor|Email)\n(    .*\n)+", "", body, flags=re.M)
     return {
         "StackName": STACK_NAME,
-        "TemplateBody": template(),
+        "TemplateBody": body,
         "Parameters": [{"ParameterKey": key, "ParameterValue": value} for key, value in values.items()],
         "Capabilities": ["CAPABILITY_IAM"],
     }

@@ -128,6 +128,9 @@ class RunControl(Protocol):
     def create_job(self, request: dict[str, Any]) -> None:
         """Try once to create a job. An error's `refusal` says whether it may exist all the same."""
 
+    def stop_waiting_job(self, job: str) -> None:
+        """Try once to stop a job. A retry might come so late that the job has its instances."""
+
     def release_pool(self, job: str) -> None:
         """End the job's warm pool, and return once it is gone."""
 

@@ -265,7 +265,8 @@ _TABLE = (
     Cause(
         "node-lost",
         "A node stopped answering.",
-        f"Read the end of that node's log for a lack of memory or a spot interruption, then {ON_OTHER_INSTANCES}",
+        f"Read the end of that node's log for a lack of memory or a spot interruption, then {ON_OTHER_INSTANCES} "
+        "With `relaunch: 3`, a run goes on by itself.",
     ),
     Cause(
         "nodes-differ",

@@ -1,9 +1,12 @@
+import io
 import json
+import time
+import zipfile
 from dataclasses import asdict
 
 import pytest
 
-from orchestrator.aws import stack_changes
+from orchestrator.aws import stack_changes, supervisor
 from orchestrator.aws.clients import Aws
 from orchestrator.aws.stack import describe_stack, stack_outputs
 from orchestrator.cli.output import Output
@@ -102,3 +105,48 @@ def test_a_failed_creation_names_its_first_cause():
         pytest.raises(OrchestratorError, match=r"undone \(Repository: exists\)"),
     ):
         proposal.apply()
+
+
+def test_the_supervisor_is_deployed_with_its_code_and_kept_current(account, monkeypatch):
+    shown = run_verb("setup", "--supervisor", "--email", "team@example.com").stdout
+    assert all(kind in shown for kind in ("Lambda::Function", "Events::Rule", "SNS::Topic", "SNS::Subscription"))
+    outputs = stack_outputs(Aws())
+    assert outputs.supervisor == supervisor.package_version()
+    key = f"{supervisor.CODE_PREFIX}/{outputs.supervisor}.zip"
+    code = zipfile.ZipFile(io.BytesIO(Aws().client("s3").get_object(Bucket=outputs.bucket, Key=key)["Body"].read()))
+    (function,) = account.client("lambda").list_functions()["Functions"]
+    assert function["Handler"].rpartition(".")[0].replace(".", "/") + ".py" in code.namelist()
+    assert function["Environment"]["Variables"]["ORCHESTRATOR_BUCKET"] == outputs.bucket
+    rules = account.client("events").list_rules()["Rules"]
+    assert sorted(rule.get("ScheduleExpression") or "event" for rule in rules) == ["event", "rate(5 minutes)"]
+    assert "up to date" in run_verb("setup").stdout
+
+    def doctor():
+        checks = json.loads(run_verb("doctor", "--json").stdout)
+        return next(f"{check['state']}: {check['detail']}" for check in checks if check["subject"] == "supervisor")
+
+    assert doctor() == "ok: deployed, current and running"
+    with monkeypatch.context() as an_hour_later:
+        now = time.time
+        an_hour_later.setattr(time, "time", lambda: now() + 3600)
+        assert "warning: the supervisor has not run for 1h" in doctor()
+    monkeypatch.setattr(supervisor, "package_version", lambda: "9.0.0_1.45.0_abc")
+    assert "warning: the supervisor is older than this client" in doctor()
+    monkeypatch.setattr(supervisor, "package_version", lambda: "0.0.1_1.45.0_abc")
+    assert doctor().startswith("ok")
+    with pytest.raises(UsageError, match="a later release deployed"):
+        run_verb("setup")
+    assert "only while a client follows" in " ".join(run_verb("setup", "--no-supervisor", "--dry-run").stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--email", "a@example.com"], "add --supervisor"),
+        (["--supervisor", "--email", "a@example.com,b@example.com"], "one address"),
+        (["--topic", "alerts"], "the ARN"),
+    ],
+)
+def test_mistakes_in_the_supervisors_options(arguments, message):
+    with pytest.raises(UsageError, match=message):
+        run_verb("setup", *arguments)

@@ -29,8 +29,8 @@ SCRIPT = """
 
 @pytest.mark.timeout(900)
 def test_a_job_that_resumes_keeps_its_work_through_crashes_hangs_and_interruptions(tmp_path):
-    job = write_job(tmp_path, SCRIPT, nodes=2, spot=True, max_wait="2d", train="train.py --load")
-    faults = [f"--fault={fault}" for fault in ("kill-rank", "stall-rank", "freeze-node", "spot")]
+    job = write_job(tmp_path, SCRIPT, nodes=2, spot=True, max_wait="2d", train="train.py --load", relaunch=1)
+    faults = [f"--fault={fault}" for fault in ("kill-rank", "stall-rank", "freeze-node", "kill-node", "spot")]
     result = orchestrator_json("drill", job, "--hang-timeout", "10s", *faults)
     assert not leftovers()
 
@@ -38,25 +38,28 @@ def test_a_job_that_resumes_keeps_its_work_through_crashes_hangs_and_interruptio
     assert {fault: (trial["outcome"], len(trial["runs"])) for fault, trial in trials.items()} == {
         "kill-rank": ("resumed", 1),
         "stall-rank": ("resumed", 1),
-        "freeze-node": ("resumed", 2),
+        "freeze-node": ("resumed", 1),
+        "kill-node": ("resumed", 1),
         "spot": ("resumed", 1),
     }
     assert trials["kill-rank"]["verdict"]["ranks"] == trials["stall-rank"]["verdict"]["ranks"] == [1]
-    frozen = trials["freeze-node"]["verdict"]
-    assert (frozen["cause"], frozen["nodes"]) == ("node-lost", ["algo-2"])
+    for lost in (trials[fault]["verdict"] for fault in ("freeze-node", "kill-node")):
+        assert (lost["cause"], lost["nodes"]) == ("node-lost", ["algo-2"])
     for fault, trial in trials.items():
         run = attach(trial["runs"][-1])
         run.download(tmp_path / fault)
         assert (tmp_path / fault / "model" / "total").read_text() == str(2 * sum(range(50)))
-        assert run.status().attempts == 3 - len(trial["runs"])
+        assert (run.status().attempts, len(run.status().jobs)) == (2, 2 if fault.endswith("-node") else 1)
         assert (trial["noticed_seconds"] is None) == (fault == "spot")
 
 
 def test_a_script_that_saves_but_never_loads_would_lose_its_work(tmp_path):
-    shown = orchestrator("drill", write_job(tmp_path, SCRIPT), "--fault", "stop", "--fault", "freeze-node", exits=100)
+    shown = orchestrator(
+        "drill", write_job(tmp_path, SCRIPT), "--fault", "kill-node", "--fault", "freeze-node", exits=100
+    )
     rows = {line.split()[0]: line for line in shown.stdout.splitlines() if line}
-    assert "started over" in rows["stop"] and "load the checkpoint" in shown.stdout
-    assert "needs two nodes" in shown.stdout
+    assert "started over" in rows["kill-node"] and "load the checkpoint" in shown.stdout
+    assert "needs two nodes" in shown.stdout and "relaunch: 3" in shown.stdout
 
 
 def test_no_fault_is_tried_on_a_job_that_fails_by_itself(tmp_path):

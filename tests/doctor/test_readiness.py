@@ -44,6 +44,7 @@ def test_an_empty_account_is_sent_to_setup_and_then_passes(tmp_path):
         "credentials",
         "region",
         "stack",
+        "supervisor",
         "role",
         "bucket",
         "quota",

@@ -7,7 +7,9 @@ import botocore.session
 import pytest
 from botocore import xform_name
 
-from tests.support.aws.policies import allows, listed, stack_policies
+from orchestrator.aws.supervisor import CODE_PREFIX
+from orchestrator.contract.relaunch import MANIFEST_VARIABLE
+from tests.support.aws.policies import allows, listed, stack_policies, supervisor_policy
 from tests.support.jobs import REPOSITORY, TARGET, submission_of, write_job
 
 # Calls whose IAM action has another name.
@@ -18,6 +20,8 @@ INDIRECT = {
     *("ecr:BatchCheckLayerAvailability", "ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer", "ecr:PutImage"),
     *("ecr:InitiateLayerUpload", "ecr:UploadLayerPart", "ecr:CompleteLayerUpload"),
 }
+# A client tries to read a webhook's address, but the stack lets only its two roles read secrets.
+SECRETS = {"secretsmanager:GetSecretValue", "ssm:GetParameter"}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +59,7 @@ def calls_in_the_client():
 def test_the_submitter_policy_covers_every_call_of_the_client(submitter):
     calls = calls_in_the_client()
     assert {"sagemaker:CreateTrainingJob", "logs:FilterLogEvents", "ecr:DescribeImages", "s3:ListBucket"} <= calls
-    assert (calls | INDIRECT) - actions_of(submitter) == set()
+    assert (calls | INDIRECT) - actions_of(submitter) == SECRETS
 
 
 def test_each_may_reach_what_a_request_names_and_no_more(submitter, role, tmp_path):
@@ -89,3 +93,37 @@ def test_each_may_reach_what_a_request_names_and_no_more(submitter, role, tmp_pa
     for statements in (submitter, role):
         assert allows(statements, "ecr:BatchGetImage", "arn:aws:ecr:us-east-1:763104351884:repository/pytorch")
         assert not any("*" in action for action in actions_of(statements))
+
+
+def test_a_script_can_neither_write_its_manifest_nor_start_a_job(submitter, role, tmp_path):
+    request = submission_of(write_job(tmp_path, "relaunch: 3")).request
+    manifest = request["Environment"][MANIFEST_VARIABLE].replace("s3://", "arn:aws:s3:::")
+    others = [manifest.replace("/runs/", "/open/"), f"arn:aws:s3:::{TARGET.bucket}/{CODE_PREFIX}/1.zip"]
+    for action in ("s3:PutObject", "s3:DeleteObject"):
+        assert not any(allows(role, action, place) for place in (manifest, *others))
+        assert [allows(submitter, action, place) for place in (manifest, *others)] == [True, True, False]
+    services = {action.partition(":")[0] for action in actions_of(role)}
+    assert not services & {"sagemaker", "iam", "lambda", "events", "sns", "sts", "cloudformation"}
+
+
+def test_the_supervisor_may_do_its_work_and_no_more():
+    other = "arn:aws:sns:eu-west-1:210987654321:team"
+    policy, bucket = supervisor_policy(TARGET.bucket, TARGET.role, topics=other), f"arn:aws:s3:::{TARGET.bucket}"
+    to_sagemaker = {"iam:PassedToService": "sagemaker.amazonaws.com"}
+    assert allows(policy, "iam:PassRole", TARGET.role, to_sagemaker)
+    assert not allows(policy, "iam:PassRole", "arn:aws:iam::123456789012:role/admin", to_sagemaker)
+    topics = ["arn:aws:sns:us-east-1:123456789012:orchestrator", other, "arn:aws:sns:us-east-1:123456789012:pager"]
+    assert [allows(policy, "sns:Publish", topic) for topic in topics] == [True, True, False]
+    store = f"{bucket}/orchestrator/checkpoints/run/nonce"
+    assert allows(policy, "s3:GetObject", f"{store}/.orchestrator/state.json")
+    for place in (f"{store}/last.pt", f"{store}/.orchestrator/uploads/1", f"{bucket}/orchestrator/runs/a/model.tar.gz"):
+        assert not any(allows(policy, f"s3:{verb}Object", place) for verb in ("Get", "Put", "Delete"))
+    assert not allows(policy, "s3:PutObject", f"{bucket}/{CODE_PREFIX}/1.zip")
+    assert not any("*" in action or action.endswith("TrainingPlan") for action in actions_of(policy))
+    assert "*" not in [resource for statement in policy for resource in listed(statement["Resource"])]
+
+
+def test_nobody_may_buy_capacity(submitter, role):
+    plan = "arn:aws:sagemaker:us-east-1:123456789012:training-plan/any"
+    for policy in (submitter, role, supervisor_policy(TARGET.bucket, TARGET.role)):
+        assert not any(allows(policy, f"sagemaker:{verb}TrainingPlan", plan) for verb in ("Create", "Extend"))

@@ -1,11 +1,17 @@
 from cfnlint import ManualArgs, lint
 
-from orchestrator.aws.stack_changes import template
+from orchestrator.aws.stack_changes import _definition, template
 from tests.support.aws.policies import filled
 
 
 def test_cfn_lint_finds_nothing():
     assert lint(template(), config=ManualArgs(regions=["us-east-1"], include_checks=["I"])) == []
+
+
+def test_nor_in_what_is_sent_for_a_stack_without_a_supervisor():
+    body = _definition({"SupervisorVersion": ""})["TemplateBody"]
+    unused = ["W2001", "W8001"]  # the supervisor's parameters and conditions
+    assert lint(body, config=ManualArgs(regions=["us-east-1"], ignore_checks=unused)) == [] and "Lambda" not in body
 
 
 def test_the_bucket_is_private_encrypted_tls_only_and_kept(resources):

@@ -53,6 +53,9 @@ class MachineControl:
     def create_job(self, request: dict[str, Any]) -> None:
         self._launch(Submission(request, self._folder.plan, []))
 
+    def stop_waiting_job(self, job: str) -> None:
+        RunFolder.named(job).order("stop", grace=0)
+
     def release_pool(self, job: str) -> None:
         """Do nothing, as every job here gets fresh nodes."""
 

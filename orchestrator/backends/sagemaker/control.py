@@ -48,6 +48,9 @@ class SageMakerControl:
     def create_job(self, request: dict[str, Any]) -> None:
         self._aws.client("sagemaker").once("create_training_job", **request)
 
+    def stop_waiting_job(self, job: str) -> None:
+        self._aws.client("sagemaker").once("stop_training_job", TrainingJobName=job)
+
     def release_pool(self, job: str) -> None:
         if problem := release_pool(self._aws, job):
             raise AwsError(f"the warm pool of {job} must be released first: {problem}", "other")

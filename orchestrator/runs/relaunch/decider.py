@@ -75,6 +75,7 @@ class Decider:
     def _act(self) -> tuple[RunManifest, Decision]:
         for _ in range(_ROUNDS):
             stored, version = read_manifest(self._control)
+            began = time.time()
             manifest, live = facts = self.facts.update(stored)
             manifest = self._with_alerts(facts, has_just_ended=bool(manifest.last_ending and not stored.last_ending))
             decision = decide(manifest, live, now := time.time())
@@ -87,7 +88,11 @@ class Decider:
                 manifest = manifest.with_last_job(timed_out=now)
             if manifest != stored and not self._control.write(manifest.to_json(), version):
                 continue
-            if isinstance(decision, StopJob):
+            if decision == StopJob(timed_out=True):
+                if time.time() - began > SEND_SECONDS:  # the job may have got its instances since it was described
+                    continue
+                self._control.stop_waiting_job(manifest.jobs[-1].name)
+            elif isinstance(decision, StopJob):
                 self._backend.stop(manifest.jobs[-1].name)
             return manifest, decision
         return manifest, Wait("other deciders are at work")

@@ -30,7 +30,7 @@ _WAITING = ("Pending", "Starting", "Interrupted", "LaunchingMLInstances", "Prepa
 _CLOSING = ("Stopping", "Stopped", "Failed", "Completed", "MaxRuntimeExceeded", "MaxWaitTimeExceeded")
 _CLOCK_SLACK_SECONDS = 180
 # The agent writes a failure file whenever it ends by itself, so a SIGKILL without one came from outside.
-_KILLED = re.compile(r"AlgorithmError:\s*, exit code: 137")
+_KILLED = re.compile(r"AlgorithmError:\s*, exit code: (137|-9)")
 
 
 def reason_of(job: Description, verdict: Verdict | None = None, timed_out: float | None = None) -> str | None:

@@ -44,7 +44,7 @@ def _on_state_change(backend: SageMakerBackend, bucket: str, job: str) -> None:
 
 
 def _on_timer(backend: SageMakerBackend, aws: Aws, bucket: str) -> None:
-    deadline, failures = time.monotonic() + _SWEEP_SECONDS, 0
+    deadline, failures = time.monotonic() + _SWEEP_SECONDS, []
     runs = list(open_runs(aws, bucket))
     s3.write_object(aws, heartbeat_uri(bucket), b"")
     random.shuffle(runs)  # so that the same ones are not left over each time
@@ -56,11 +56,11 @@ def _on_timer(backend: SageMakerBackend, aws: Aws, bucket: str) -> None:
         except NoManifestError:
             if time.time() - listed > _UNWRITTEN_SECONDS:
                 backend.control(location).mark_done()
-        except Exception:  # one run's trouble must not keep the others waiting
-            failures += 1
+        except Exception as error:  # one run's error must not keep the others waiting
+            failures.append(error)
             print(f"{run_of(location)}: {traceback.format_exc()}")
     if failures:
-        raise RuntimeError(f"{failures} of {len(runs)} runs could not be decided; the lines above say why")
+        raise RuntimeError(f"{len(failures)} of {len(runs)} runs could not be decided") from failures[0]
 
 
 def _step(backend: SageMakerBackend, location: str) -> None:

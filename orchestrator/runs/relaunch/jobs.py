@@ -26,6 +26,7 @@ from orchestrator.runs.relaunch.endings import has_had_instances
 from orchestrator.runs.relaunch.facts import stand_in_for
 from orchestrator.runs.relaunch.stored import read_manifest
 
+_POLLS_PER_STEP = 2  # DescribeTrainingJob has a low rate limit, and following the log calls it too
 _LAST_MESSAGE_SECONDS = 45  # for this machine's decider to send it and exit
 
 
@@ -77,7 +78,7 @@ class ManifestJobs(RunJobs):
                 self.problem = None
             except (OrchestratorError, OSError) as error:  # following goes on, as another decider may do better
                 self.problem = f"this client cannot relaunch the run or notify: {error}"
-            self._supervise_at = time.monotonic() + self.poll_seconds
+            self._supervise_at = time.monotonic() + _POLLS_PER_STEP * self.poll_seconds
 
     def logs(
         self, *, node: str | None = None, follow: bool = False, containing: Sequence[str] = (), tail: Tail | None = None

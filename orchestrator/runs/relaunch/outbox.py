@@ -8,6 +8,7 @@ from functools import partial
 from orchestrator.backends.base import RunControl
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.runs.relaunch import webhook
+from orchestrator.runs.relaunch.decision import SEND_SECONDS
 from orchestrator.runs.relaunch.manifest import Notification, RunManifest
 from orchestrator.runs.relaunch.stored import read_manifest, update_manifest
 
@@ -46,8 +47,10 @@ class Outbox:
             return
         if not (send := self._sender(manifest, message)):
             return
-        marked = replace(message, tried=time.time(), tries=message.tries + 1)
+        marked = replace(message, tried=(now := time.time()), tries=message.tries + 1)
         if not self._control.write(_with(message, marked, manifest).to_json(), version):
+            return
+        if time.time() - now > SEND_SECONDS:  # another decider may be about to take it over
             return
         outcome = None
         try:

@@ -17,7 +17,7 @@ from tests.support.aws.catalog import Catalog
 from tests.support.aws.cloudwatch import CloudWatch
 from tests.support.aws.endpoint import moto_url
 from tests.support.aws.permissions import ACCOUNT, PRINCIPALS, Principal, authorize
-from tests.support.aws.policies import SAGEMAKER_FULL_ACCESS, allow, stack_policies
+from tests.support.aws.policies import SAGEMAKER_FULL_ACCESS, allow, stack_policies, supervisor_policy
 from tests.support.aws.runner import Runner
 from tests.support.aws.server import Server
 from tests.support.aws.training import TrainingApi
@@ -86,12 +86,23 @@ class Account:
         values = {"region": self.region, "role": self.role, "bucket": self.bucket}
         return [word for key, value in values.items() for word in ("--set", f"{key}={value}")]
 
-    def as_in_the_stack(self, data_buckets=()):
-        """Create the stack as `setup` would, and give each side only its policy from the template."""
+    def as_in_the_stack(self, data_buckets=(), supervisor=None):
+        """Create the stack as `setup` would, and give each side only its policy from the template.
+
+        With `supervisor`, a version, the stack has a topic too, and `supervisor_key` is that of the function's role.
+        """
         self._make_role()
         repository = f"{self.image.partition('/')[0]}/orchestrator"
         outputs = {"RoleArn": self.role, "Bucket": self.bucket, "RepositoryUri": repository}
+        if supervisor:
+            sns = self.client("sns")
+            self.topic = sns.create_topic(Name="orchestrator")["TopicArn"]
+            self._cleanup.callback(sns.delete_topic, TopicArn=self.topic)
+            outputs |= {"TopicArn": self.topic, "SupervisorVersion": supervisor}
+            self.supervisor_role = Principal(f"{self.role}-supervisor", supervisor_policy(self.bucket, self.role))
+            self.supervisor_key = self._key_for(self.supervisor_role)
         template = {"Resources": {}, "Outputs": {key: {"Value": value} for key, value in outputs.items()}}
+        template["Parameters"] = {"SecretPrefix": {"Type": "String", "Default": "orchestrator/"}}
         stacks = self.client("cloudformation")
         stacks.create_stack(StackName="orchestrator", TemplateBody=json.dumps(template))
         self._cleanup.callback(stacks.delete_stack, StackName="orchestrator")

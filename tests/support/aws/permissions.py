@@ -83,6 +83,10 @@ def _needs(service, operation, parameters, region):
                 yield "sagemaker:AddTags", job
             if plan := parameters.get("ResourceConfig", {}).get("TrainingPlanArn"):
                 yield action, plan
+        case "sagemaker", {"TrainingPlanName": name}:
+            yield action, f"{here}:training-plan/{name}"
+        case "sns", {"TopicArn": topic}:
+            yield action, topic
         case "logs", {"logGroupName": group}:
             yield action, f"{here}:log-group:{group}:log-stream:{parameters.get('logStreamName', '')}"
         case "ecr", {"repositoryName": name} | {"repositoryNames": [name]}:

@@ -35,15 +35,26 @@ def listed(value):
 
 def stack_policies(bucket, role, region="us-east-1", data_buckets=()):
     """Return the statements of the submitter policy and the execution role, as CloudFormation fills them in."""
+    resources, names = _template()["Resources"], _names(bucket, role, region, data_buckets)
+    policies = resources["SubmitterPolicy"]["Properties"], resources["ExecutionRole"]["Properties"]["Policies"][0]
+    return [filled(policy["PolicyDocument"]["Statement"], names) for policy in policies]
+
+
+def supervisor_policy(bucket, role, region="us-east-1", topics=""):
+    names = _names(bucket, role, region) | {"TopicArns": topics, "SupervisorLog": "/orchestrator/supervisor"}
+    names["Topic"] = f"arn:aws:sns:{region}:{names['AWS::AccountId']}:orchestrator"
+    (policy,) = _template()["Resources"]["SupervisorRole"]["Properties"]["Policies"]
+    return filled(policy["PolicyDocument"]["Statement"], names)
+
+
+def _names(bucket, role, region, data_buckets=()):
     account = role.split(":")[4]
     names = {name: parameter["Default"] for name, parameter in _template()["Parameters"].items()}
     names |= {"AWS::Partition": "aws", "AWS::Region": region, "AWS::AccountId": account}
     names |= {"AWS::StackId": f"arn:aws:cloudformation:{region}:{account}:stack/orchestrator/id"}
     names |= {"Bucket.Arn": f"arn:aws:s3:::{bucket}", "ExecutionRole.Arn": role}
     names["DataArns"] = ",".join(f"arn:aws:s3:::{name}{part}" for name in data_buckets for part in ("", "/*"))
-    resources = _template()["Resources"]
-    policies = resources["SubmitterPolicy"]["Properties"], resources["ExecutionRole"]["Properties"]["Policies"][0]
-    return [filled(policy["PolicyDocument"]["Statement"], names) for policy in policies]
+    return names
 
 
 # Our own summary of version 29, for the services that a training job touches. It has no logs:FilterLogEvents,

@@ -22,6 +22,7 @@ def check_request(request, region):
     _require(not spot or not resources.get("KeepAlivePeriodInSeconds"), "A warm pool with spot")
     runtime = stopping.get("MaxRuntimeInSeconds", 86400)
     _require(not spot or stopping.get("MaxWaitTimeInSeconds", 0) >= runtime, "Spot needs MaxWaitTimeInSeconds")
+    _require(spot or "MaxWaitTimeInSeconds" not in stopping, "MaxWaitTimeInSeconds without spot")
     _require(runtime <= 28 * 86400, "MaxRuntimeInSeconds is too long")
     names = [channel["ChannelName"] for channel in request.get("InputDataConfig", [])]
     _require(len(names) == len(set(names)), "Channel names repeat")

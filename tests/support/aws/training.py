@@ -22,7 +22,8 @@ def split(uri):
 class TrainingJob:
     """One job's state. A test moves a job that runs nothing through its phases with `enter`."""
 
-    def __init__(self, request, region):
+    def __init__(self, request, region, on_end=lambda job: None):
+        self.on_end = on_end
         self.request = request
         self.name = request["TrainingJobName"]
         self.arn = f"arn:aws:sagemaker:{region}:123456789012:training-job/{self.name.lower()}"
@@ -65,6 +66,8 @@ class TrainingJob:
             if state["OutputDataConfig"].get("CompressionType") != "NONE":
                 state["ModelArtifacts"] = {"S3ModelArtifacts": f"{self.results}/model.tar.gz"}
         self.state = state | fields
+        if phase in ENDINGS:
+            self.on_end(self)
         is_ours = phase != "Failed" or fields.get("FailureReason", "").startswith("AlgorithmError")
         if phase in ENDINGS and is_ours and state["ResourceConfig"].get("KeepAlivePeriodInSeconds"):
             self.state |= {"WarmPoolStatus": {"Status": "Available"}}
@@ -77,6 +80,9 @@ class TrainingJob:
         """Inject a spot interruption: the disks are lost, and new containers get only what had reached S3."""
         self.gives_notice, self.has_broken_down = notice, False
         self.interruption_asked.set()
+
+    def lack_capacity(self):
+        self.enter("Failed", FailureReason="CapacityError: Unable to provision requested ML compute capacity.")
 
     def break_down(self):
         """Inject an InternalServerError: the nodes are lost as in an interruption, without notice."""
@@ -100,14 +106,16 @@ class TrainingApi:
 
     def __init__(self, s3, role, catalog, region, on_create):
         self.jobs = {}
+        self.plans = {}  # training plans, by name
         self.page_jobs = 100
+        self.on_end = lambda job: None  # where EventBridge would be told
         self._s3, self._catalog, self._region, self._on_create = s3, catalog, region, on_create
         self._role = role
         self._lock = threading.Lock()
 
     def CreateTrainingJob(self, request):
         check_request(request, self._region)
-        job = TrainingJob(request, self._region)
+        job = TrainingJob(request, self._region, lambda job: self.on_end(job))
         for channel in request.get("InputDataConfig", []):
             if source := channel["DataSource"].get("S3DataSource"):
                 self._check_source(source["S3Uri"])
@@ -127,6 +135,12 @@ class TrainingApi:
         if job.pool == "Available" and not state["ResourceConfig"]["KeepAlivePeriodInSeconds"]:
             job.state = state | {"WarmPoolStatus": {"Status": "Terminated"}}  # a release is not seen at once
         return state
+
+    def DescribeTrainingPlan(self, query):
+        if (name := query["TrainingPlanName"]) not in self.plans:
+            raise Refusal("ResourceNotFound", f"Training plan {name} does not exist")
+        arn = f"arn:aws:sagemaker:{self._region}:123456789012:training-plan/{name}"
+        return {"TrainingPlanArn": arn, "TrainingPlanName": name, "Status": "Active", **self.plans[name]}
 
     def UpdateTrainingJob(self, query):
         job = self._job(query)
