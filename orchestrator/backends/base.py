@@ -50,6 +50,7 @@ class Description:
     request: dict[str, Any] = field(default_factory=dict)  # as much of it as the backend gives back
     warnings: list[str] = field(default_factory=list)
     checkpoint_location: str | None = None  # an S3 prefix or a folder; None if checkpoints stay on the nodes
+    stop_began: bool = False  # SageMaker has set out to stop it, which its phases may show late or not at all
     # These two are never a backend's. A run that has a manifest is described with its jobs, oldest first.
     jobs: "list[Description] | None" = None
     reason: str | None = None  # why one of those jobs ended
@@ -201,8 +202,8 @@ class Backend(Protocol):
     def find_manifest(self, run: str) -> str | None:
         """Return the location of the manifest of a run that has no job by its name, if it has one."""
 
-    def open_manifests(self) -> list[str]:
-        """Return the locations of the manifests that need more decisions, as far as this machine knows them."""
+    def manifests(self, since: float) -> list[str]:
+        """Return the locations of the manifests that have changed since then, as far as this machine can find them."""
 
     def read_staged(self, name: str, channel: str, file: str) -> bytes:
         """Read a small file that was uploaded for the job."""

@@ -1,13 +1,15 @@
 """What a SageMaker run will use and cost, shown before it is confirmed."""
 
+from collections.abc import Mapping
+
 from orchestrator.cli.output import Output
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.layout import OWN_CHANNELS
 from orchestrator.contract.relaunch import MAX_JOBS
 from orchestrator.job.request.fleets import describe_instances
-from orchestrator.job.request.submission import RunPolicy
+from orchestrator.job.request.submission import Choice, RunPolicy
 from orchestrator.runs.launch import Launch
-from orchestrator.runs.relaunch.spending import max_runtime, runtime_is_per_job
+from orchestrator.runs.relaunch.spending import dearest_price, max_runtime, runtime_is_per_job
 
 
 def show_plan(out: Output, launch: Launch, dollars_per_hour: float | None) -> None:
@@ -30,7 +32,7 @@ def show_plan(out: Output, launch: Launch, dollars_per_hour: float | None) -> No
         "role": request["RoleArn"],
         **inputs,
         "results": request["OutputDataConfig"]["S3OutputPath"],
-        **(_policy_rows(policy) if policy else {}),
+        **(_policy_rows(policy, launch.manifest.prices if launch.manifest else {}) if policy else {}),
         "time limit": format_duration(seconds) + (_time_limit_note(policy, seconds) if policy else ""),
         "price": price,
         "at most": _most(most, policy),
@@ -38,14 +40,24 @@ def show_plan(out: Output, launch: Launch, dollars_per_hour: float | None) -> No
     out.table([[(label, "dim"), value] for label, value in rows.items() if value])
 
 
-def _policy_rows(policy: RunPolicy) -> dict[str, str]:
+def _policy_rows(policy: RunPolicy, prices: Mapping[str, float]) -> dict[str, str]:
     if not policy.times:
         return {"notify": ", ".join(policy.notify)}
+    reasons = ", ".join(policy.when) or "nothing"
     return {
-        "relaunch": f"after {', '.join(policy.when)}; up to {policy.times} in a row without a new checkpoint",
-        "fallback": "; then ".join(describe_instances(choice.request) for choice in policy.choices[1:]),
+        "relaunch": f"after {reasons}; up to {policy.times} in a row without a new checkpoint",
+        "fallback": "; then ".join(_fallback(choice, prices) for choice in policy.choices[1:]),
         "notify": ", ".join(policy.notify),
     }
+
+
+def _fallback(choice: Choice, prices: Mapping[str, float]) -> str:
+    text, price = describe_instances(choice.request), dearest_price(choice, prices)
+    if "TrainingPlanArn" in choice.request["ResourceConfig"]:
+        return f"{text}, under the training plan"
+    if choice.request.get("EnableManagedSpotTraining"):
+        return text + (f", under ${price:,.2f} an hour" if price else "")
+    return f"{text}, on demand" + (f" at ${price:,.2f} an hour" if price else "")
 
 
 def _time_limit_note(policy: RunPolicy, seconds: int) -> str:

@@ -22,7 +22,7 @@ def show_status(out: Output, status: Status) -> None:
         out.say(phases[-1].message)
     if status.stop_reason in STOP_REASONS:
         out.say(STOP_REASONS[status.stop_reason].capitalize() + ".")
-    if len(status.jobs) > 1:
+    if len(status.jobs) > 1 or any(job["reason"] and job["state"] != status.state for job in status.jobs):
         out.table([_job_row(number, job) for number, job in enumerate(status.jobs, 1)], indent="  ")
     if len(status.history) > 1 or any(attempt.checkpoint for attempt in status.history):
         out.table([_attempt_row(attempt) for attempt in status.history], indent="  ")
@@ -47,7 +47,9 @@ def show_next_commands(out: Output, status: Status, can_resume: bool = False) ->
         "failed": [("logs {} --tail 50", "the last lines"), ("diagnose {}", "the cause, from the logs")],
         "stopped": [("download {} DIR", "whatever was saved")],
     }.get(status.state, [("logs {} -f", "follow it"), ("status {}", "how it is doing"), ("stop {}", "end it")])
-    if can_resume:
+    if can_resume and status.stop_reason == "budget":
+        commands.append(("resume {} --set budget=DOLLARS", "continue from its checkpoints, with a new budget"))
+    elif can_resume:
         commands.append(("resume {}", "continue from its checkpoints"))
     if can_resume and status.state == "failed":
         commands.append((f"submit JOB.yaml --on {status.on} --from {{}}", "the same, with fixed code"))
@@ -94,7 +96,7 @@ def _headline(status: Status) -> list[Part]:
     if status.attempts > 1:
         facts.append(f"{status.attempts} attempts")
     when = f" after {elapsed}" if status.state in FINAL_STATES else f" for {elapsed}"
-    phase = f", {status.phase.lower()}" if status.phase else ""
+    phase = f", {status.phase.lower()}" if status.phase and status.phase.lower() != status.state else ""
     state = (status.state, f"bold {STATE_STYLES[status.state]}")
     return [(status.name, "bold"), " ", state, when + phase, (f" ({', '.join(facts)})", "dim")]
 

@@ -260,13 +260,14 @@ _TABLE = (
     Cause(
         "gpu-fault",
         "A GPU reported a hardware fault.",
-        f"The job needs other instances: {ON_OTHER_INSTANCES} On your own machine, read the Xid in dmesg.",
+        f"The job needs other instances. Unless `relaunch` starts a new job, {ON_OTHER_INSTANCES} On your own "
+        "machine, read the Xid in dmesg.",
     ),
     Cause(
         "node-lost",
         "A node stopped answering.",
-        f"Read the end of that node's log for a lack of memory or a spot interruption, then {ON_OTHER_INSTANCES} "
-        "With `relaunch: 3`, a run goes on by itself.",
+        "Read the end of that node's log for a lack of memory or a spot interruption. Unless `relaunch` starts a new "
+        f"job, {ON_OTHER_INSTANCES}",
     ),
     Cause(
         "nodes-differ",

@@ -96,9 +96,10 @@ def _account_checks(aws: Aws, given: Job | None) -> Iterator[Check]:
     else:
         yield Check("bucket", "failed", unset)
 
-    request, *fallbacks = (choice.request for choice in _policy(aws, job, stack, role, bucket).choices)
+    policy = _policy(aws, job, stack, role, bucket)
+    request = policy.choices[0].request
     allows = f"allows {job.nodes} x {' or '.join(job.instance)}"
-    quota = _reviewed("quota", allows, review.check_quotas(aws, request, fallbacks))
+    quota = _reviewed("quota", allows, review.check_quotas(aws, request, policy))
     yield quota if given or quota.state == "ok" else Check("quota", "warning", f"for a sample job, {quota.detail}")
     if job.training_plan and role:
         yield _reviewed("training plan", job.training_plan, review.check_training_plan(aws, request))
@@ -129,7 +130,7 @@ def _supervisor_check(
         return "failed", f"`notify: sns` needs the stack's topic; {supervision.UPDATE_FIX}"
     unwatched, problems = supervision.review_supervision(aws, policy) if policy else (None, [])
     if unwatched:
-        return "warning", unwatched
+        return "warning", "\n".join([unwatched, *problems])
     if not (stack and stack.supervisor):
         return "ok", "none; `orchestrator setup --supervisor` lets runs relaunch and notify with no client attached"
     if outdated := why_outdated(stack.supervisor, check_botocore=True):

@@ -8,7 +8,7 @@ from orchestrator.backends.base import Description
 from orchestrator.contract.errors import UsageError
 from orchestrator.contract.progress import Progress, no_progress
 from orchestrator.contract.verdict import Verdict
-from orchestrator.runs import lookup
+from orchestrator.runs import listing
 from orchestrator.runs.lookup import find_run, names_a_run
 from orchestrator.runs.run import Run
 
@@ -42,7 +42,7 @@ def attach(name: str, *, region: str | None = None) -> Run:
 
 def list_runs(on: str = "sagemaker", *, limit: int = 50, region: str | None = None) -> list[Description]:
     """List a backend's runs, newest first."""
-    return lookup.list_runs(on, backend_named(on, region), limit)
+    return listing.list_runs(on, backend_named(on, region), limit)
 
 
 def diagnose(*sources: Run | str | PathLike[str], region: str | None = None) -> Verdict:

@@ -9,9 +9,11 @@ from orchestrator.backends.base import Description
 from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.contract.state import RunState
 from orchestrator.contract.verdict import Verdict
+from orchestrator.diagnosis.causes import CAUSES
 from orchestrator.postmortem import diagnose_logs
 from orchestrator.postmortem.logfiles import logs_in, looks_like_text, read_text
 from orchestrator.runs.jobs import RunJobs
+from orchestrator.runs.relaunch.endings import STOP_REASONS
 from orchestrator.runs.status import blame_checkpoint_sync, is_internal_error, status_of
 
 STDIN = "-"
@@ -29,10 +31,9 @@ def diagnose_files(paths: Iterable[str]) -> Verdict:
 def diagnose_run(jobs: RunJobs) -> Verdict:
     """Return the verdict on a run, from its log and from what the platform says."""
     description, log_errors = jobs.describe(), list[str]()
-    if description.jobs is not None and description.state == "failed":
-        last = description.jobs[-1] if description.jobs else None
-        if not last or not last.phases or last.failure_reason != description.failure_reason:  # no log can explain it
-            return status_of(description, jobs.on, RunState()).verdict or Verdict("unknown", "The run failed.")
+    if description.jobs is not None and (verdict := _without_a_log(description, description.jobs, jobs.on)):
+        return verdict
+    if description.jobs and (last := description.jobs[-1]).state == "failed":
         jobs, description = RunJobs(last.name, jobs.on, jobs.backend), last  # the verdicts of earlier jobs are history
     logs = [("log", _run_lines(jobs, log_errors)), ("platform", _platform_lines(description))]
     verdict = blame_checkpoint_sync(description, diagnose_logs(logs))
@@ -46,6 +47,18 @@ def diagnose_run(jobs: RunJobs) -> Verdict:
     if description.state == "completed" and verdict.cause == "unknown":
         return Verdict("none", "The job completed.")
     return replace(verdict, evidence=[*verdict.evidence, *log_errors])
+
+
+def _without_a_log(run: Description, jobs: list[Description], on: str) -> Verdict | None:
+    """Return the verdict on a run of several jobs, where it does not lie in any job's log."""
+    if run.state == "failed" and not (jobs and jobs[-1].phases and jobs[-1].failure_reason == run.failure_reason):
+        return status_of(run, on, RunState()).verdict
+    if run.stop_reason == "budget":
+        advice = "Go on with `orchestrator resume RUN --set budget=DOLLARS`, which starts a new budget."
+        return Verdict("none", f"The run was stopped, as {STOP_REASONS['budget']}.", advice=advice)
+    if jobs and jobs[-1].reason == "capacity" and jobs[-1].state == "stopped":
+        return Verdict("capacity", "The job got no capacity within max_pending.", advice=CAUSES["capacity"].advice)
+    return None if jobs else Verdict("none", f"The run is {run.state}, and has had no job.")
 
 
 def _files_of(source: str) -> list[str]:

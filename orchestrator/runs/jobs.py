@@ -1,13 +1,17 @@
 """A run as a list of jobs. This is where a run's name ends and a job's name, which backends take, begins."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from orchestrator.backends.base import Backend, CheckpointStore, Description, LogLine, Tail
+from orchestrator.contract.errors import NoSuchRunError
 from orchestrator.contract.events import EVENT_PREFIX, Event
 from orchestrator.contract.progress import Progress
+from orchestrator.contract.relaunch import MAX_JOBS, NONCE_VARIABLE, job_name, variable_of
 
 
 class RunJobs:
@@ -65,3 +69,12 @@ class RunJobs:
 
     def checkpoint_store(self) -> CheckpointStore | None:
         return self.backend.checkpoint_store(self.latest)
+
+
+def find_job_names(backend: Backend, run: str, request: dict[str, Any]) -> list[str]:
+    """Return the names of a run's jobs without its manifest, from the request of any of them."""
+    names, nonce = [], variable_of(request, NONCE_VARIABLE) or ""
+    with suppress(NoSuchRunError):
+        for number in range(1, MAX_JOBS + 1):
+            names.append(backend.describe(job_name(run, nonce, number)).name)
+    return names

@@ -119,9 +119,7 @@ def status_of(
     """Combine a description and the events into a status, without I/O."""
     state, over = description.state, description.state in FINAL_STATES
     attempts = run_state.attempts
-    # What the nodes of an earlier job said is history.
-    relaunched = max((phase.start for phase in description.phases if phase.name == RELAUNCHING), default=-math.inf)
-    is_current = not attempts or attempts[-1].started >= relaunched
+    is_current = not attempts or _is_of_the_current_job(attempts[-1], description)
     verdict = run_state.verdict if state in ("running", "failed") and is_current else None
     _close_attempts(attempts, description)
     if state == "failed" and verdict is None:
@@ -139,7 +137,7 @@ def status_of(
         name=description.name,
         on=on,
         state=state,
-        attempts=max(len(attempts), 1 + len(restarts_of(description))),
+        attempts=max(len(attempts), 1 + len(_restarts_that_count(description))),
         stop_reason=description.stop_reason,
         verdict=verdict,
         warnings=[*run_state.warnings, *warnings, *([notice] if notice else [])],
@@ -174,10 +172,21 @@ def blame_checkpoint_sync(description: Description, verdict: Verdict) -> Verdict
     )
 
 
+def _is_of_the_current_job(attempt: Attempt, description: Description) -> bool:
+    """Return False if a relaunch has made history of what the nodes said in this attempt."""
+    jobs, relaunches = jobs_of(description), sum(phase.name == RELAUNCHING for phase in description.phases)
+    return not relaunches or (relaunches < len(jobs) and attempt.started >= jobs[-1].created)
+
+
+def _restarts_that_count(description: Description) -> list[Phase]:
+    """Leave out a relaunch until a job trains again, as it may never get one."""
+    trained = max((phase.start for phase in description.phases if phase.name == "Training"), default=-math.inf)
+    return [phase for phase in restarts_of(description) if phase.name != RELAUNCHING or phase.start <= trained]
+
+
 def _close_attempts(attempts: list[Attempt], description: Description) -> None:
-    """End the last attempt of each job that was followed by a relaunch, if its nodes could not say how it ended."""
-    ends = {phase.start for phase in description.phases if phase.name == RELAUNCHING}
-    for job in (job for job in jobs_of(description) if job.ended in ends):
+    """End the last attempt of each job that the run outlived, if its nodes could not say how it ended."""
+    for job in (job for job in jobs_of(description) if job.ended and job.ended != description.ended):
         own = [attempt for attempt in attempts if job.created <= attempt.started <= (job.ended or 0)]
         if own and not own[-1].verdict:
             own[-1].outcome = "stopped" if job.state == "stopped" else "failed"

@@ -149,8 +149,10 @@ class Schedule:
     def _on_create(self, new):
         earlier = list(self.account.jobs.values())
         self._expect(all(job.ended for job in earlier), "two jobs live at once")
-        self._expect(self._stop_returned is None, "a job was created after stop had returned")
-        self._expect(not self._stored["end"], "a job was created after the run's end")
+        if self._is_submitted:  # `submit` itself retries, and stops its job if it came too late
+            self._expect(self._stop_returned is None, "a job was created after stop had returned")
+            self._expect(not self._stored["end"], "a job was created after the run's end")
+            self._expect(earlier or self._stored["refusal"], "a submit that had failed was started")
         self.seen["created while stop waited"] += self._stop_recorded is not None
         if not earlier:
             return
@@ -161,23 +163,22 @@ class Schedule:
             last.request["ResourceConfig"],
         )
         self._expect(last.status != "Completed" and last.fate not in NOT_CURABLE, f"relaunched after {last.fate}")
-        self._expect(last.fate != "max_runtime" or "max_runtime" in when, "relaunched after max_runtime unasked")
+        may_go_on = "max_runtime" in when or (last.spot and self.policy.budget)  # the discount left some of it
+        self._expect(last.fate != "max_runtime" or may_go_on, "relaunched after max_runtime unasked")
         self._expect(not (last.has_pool and last.fate in HARDWARE), "the warm pool outlived a hardware fault")
         if last.stopped_by == "console":  # a job that was overdue for being stopped anyway cannot be told apart
-            self._expect(self._is_overdue(last, last.stopped_at), "relaunched after a stop in the console")
+            self._expect(self._had_waited(last, last.stopped_at, 900), "relaunched after a stop in the console")
 
     def _on_stop(self, job):
         # It may get its instances between the decision and the call.
-        waited = self._stored["jobs"][-1]["timed_out"] and self._had_waited(job)
+        waited = self._stored["jobs"][-1]["timed_out"] and self._had_waited(job, self.clock.now, 120)
         self._expect(self._stop_recorded or waited, f"the healthy job {job.name} was stopped")
 
-    def _is_overdue(self, job, at):
-        return self.job.max_pending and job.waiting_since and at - job.waiting_since >= 1800
-
-    def _had_waited(self, job):
-        """Return whether the job waits for too long now, or did until a moment ago."""
-        got = [phase["StartTime"].timestamp() for phase in job.phases if phase["Status"] == "Downloading"]
-        return self._is_overdue(job, self.clock.now) or (got and self.clock.now - got[-1] < 120)
+    def _had_waited(self, job, at, slack):
+        """Return whether the job had waited for max_pending at that time, or up to `slack` seconds before it."""
+        return any(
+            min(end, at) - start >= 1800 and end >= at - slack for start, end in job.waits if self.job.max_pending
+        )
 
     def _check_the_end(self, manifest):
         jobs, account = list(self.account.jobs.values()), self.account
@@ -194,7 +195,9 @@ class Schedule:
         self._expect(cost <= most_dollars(self.policy, PRICES), f"${cost:.2f} is more than the plan showed")
         # Without a limit to blame, or a person, the run must have finished.
         is_excused = manifest.stop_requested or manifest.end.explanation or manifest.end.stop_reason == "budget"
-        is_excused = is_excused or manifest.refusal or not self.policy.times or jobs[-1].stopped_by == "console"
+        is_excused = (
+            is_excused or manifest.refusal or not (self.policy.times and jobs) or jobs[-1].stopped_by == "console"
+        )
         self._expect(is_done or is_excused, "the run ended for no reason")
 
         subjects = Counter(subject for _, subject, _ in account.published)

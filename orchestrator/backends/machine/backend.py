@@ -171,7 +171,7 @@ class MachineBackend(ABC):
     def find_manifest(self, run: str) -> str | None:
         return None
 
-    def open_manifests(self) -> list[str]:
+    def manifests(self, since: float) -> list[str]:
         folders = (folder for folder in RunFolder.all() if folder.manifest.exists())
         return [manifest_uri(bucket.BUCKET, folder.name) for folder in folders if self._is_own(folder)]
 

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.aws import training
 from orchestrator.aws.clients import Aws
 from orchestrator.aws.errors import AwsError
-from orchestrator.aws.s3 import as_folder, open_object, split_uri
+from orchestrator.aws.s3 import as_folder, list_objects, open_object, split_uri
 from orchestrator.aws.stack import stack_outputs
 from orchestrator.aws.uploads import upload_folder
 from orchestrator.backends import notes
 from orchestrator.backends.base import Description, LogLine, Review, Tail
 from orchestrator.backends.sagemaker.checkpoints import S3Checkpoints
-from orchestrator.backends.sagemaker.control import SageMakerControl, open_runs
+from orchestrator.backends.sagemaker.control import SageMakerControl
 from orchestrator.backends.sagemaker.description import describe, summarise
 from orchestrator.backends.sagemaker.download import download
 from orchestrator.backends.sagemaker.logs import follow_lines, read_lines
@@ -115,20 +115,20 @@ class SageMakerBackend:
         return SageMakerControl(self._aws, manifest)
 
     def find_manifest(self, run: str) -> str | None:
-        buckets = notes.buckets_in(self._aws.region)
-        with suppress(AwsError):
-            buckets += [stack.bucket] if (stack := stack_outputs(self._aws)) else []
-        for location in (manifest_uri(bucket, run) for bucket in dict.fromkeys(buckets)):
+        for location in (manifest_uri(bucket, run) for bucket in self._manifest_buckets()):
             with suppress(AwsError):
                 if self.control(location).read():
                     return location
         return None
 
-    def open_manifests(self) -> list[str]:
+    def manifests(self, since: float) -> list[str]:
         locations = []
-        for bucket in notes.buckets_in(self._aws.region):
+        for bucket in self._manifest_buckets():
+            folder = manifest_uri(bucket, "").rpartition("/")[0] + "/"
             with suppress(AwsError):  # it may be of another account
-                locations += [location for location, _ in open_runs(self._aws, bucket)]
+                locations += [
+                    folder + one.name for one in list_objects(self._aws, folder) if one.modified >= int(since)
+                ]
         return locations
 
     def read_staged(self, name: str, channel: str, file: str) -> bytes:
@@ -158,6 +158,12 @@ class SageMakerBackend:
                 "remove sagemaker.CheckpointConfig from the job, or name a new prefix in it"
             )
         yield store
+
+    def _manifest_buckets(self) -> list[str]:
+        buckets = notes.buckets_in(self._aws.region)
+        with suppress(AwsError):
+            buckets += [stack.bucket] if (stack := stack_outputs(self._aws)) else []
+        return list(dict.fromkeys(buckets))
 
     def _job(self, name_or_arn: str) -> dict[str, Any]:
         if arn := _ARN.fullmatch(name_or_arn):

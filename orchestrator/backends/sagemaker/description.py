@@ -54,6 +54,7 @@ def describe(job: dict[str, Any]) -> Description:
         request={field: job[field] for field in _REQUEST_FIELDS.split() if field in job},
         warnings=_warnings(job, reason),
         checkpoint_location=checkpoint_prefix(job),
+        stop_began=job["TrainingJobStatus"] == "Stopping" or "Stopping" in _phase_names(job),
     )
 
 

@@ -72,13 +72,16 @@ def _could_reuse(request: dict[str, Any], job: dict[str, Any]) -> bool:
 def release_pool(aws: Aws, name: str) -> str | None:
     """End the job's warm pool, and return None, or why it may still be there."""
     try:
-        for number in range(_POLLS + 1):
-            if training.describe_job(aws, name).get("WarmPoolStatus", {}).get("Status") != "Available":
+        is_released = False
+        for _ in range(_POLLS + 1):
+            status = training.describe_job(aws, name).get("WarmPoolStatus", {}).get("Status")
+            if status not in ("Available", "InUse"):  # the status of a job that has just ended may lag
                 return None
-            if number:
-                time.sleep(POLL_SECONDS)
-            else:
+            if status == "Available" and not is_released:
                 training.release_pool(aws, name)
+                is_released = True
+            else:
+                time.sleep(POLL_SECONDS)
     except AwsError as error:
         return error.brief
     return "SageMaker has not ended its pool yet"

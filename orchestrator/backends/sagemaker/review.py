@@ -1,11 +1,11 @@
 """The checks that come before any money is spent. One that cannot be made warns, and does not block."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from orchestrator.aws import quotas
 from orchestrator.aws.clients import PARALLEL_CALLS, Aws
@@ -20,10 +20,7 @@ from orchestrator.backends.sagemaker.supervision import review_supervision
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.names import name_some
 from orchestrator.job.request.fleets import Fleet, describe_instances, fleet_choices, fleet_of
-
-if TYPE_CHECKING:
-    from orchestrator.job.request.submission import Submission
-
+from orchestrator.job.request.submission import RunPolicy, Submission
 
 _QUOTAS = "the quotas"
 
@@ -36,14 +33,14 @@ class ReviewNote(NamedTuple):
     code: ReviewCode | None = None
 
 
-def review(aws: Aws, submission: "Submission") -> Review:
+def review(aws: Aws, submission: Submission) -> Review:
     request, policy = submission.request, submission.policy
     fallbacks = [choice.request for choice in policy.choices[1:]] if policy else []
     output_bucket = split_uri(request["OutputDataConfig"]["S3OutputPath"])[0]
     checks: dict[str, Callable[[], Iterator[ReviewNote]]] = {
         f"the bucket {output_bucket}": partial(check_bucket, aws, output_bucket, "the job's bucket"),
         "the image": partial(check_image, aws, request["AlgorithmSpecification"].get("TrainingImage", ""), request),
-        _QUOTAS: partial(check_quotas, aws, request, fallbacks),
+        _QUOTAS: partial(check_quotas, aws, request, policy),
     }
     for one in (request, *fallbacks):
         if plan := one["ResourceConfig"].get("TrainingPlanArn"):
@@ -158,15 +155,22 @@ def check_training_plan(aws: Aws, request: dict[str, Any]) -> Iterator[ReviewNot
         yield ReviewNote(f"the training plan {name} has {has}, and the job asks for {describe_instances(request)}")
 
 
-def check_quotas(aws: Aws, request: dict[str, Any], fallbacks: Sequence[dict[str, Any]] = ()) -> Iterator[ReviewNote]:
-    """Check the job's quotas. What a fallback lacks is only a warning, as the run may never need it."""
+def check_quotas(aws: Aws, request: dict[str, Any], policy: RunPolicy | None = None) -> Iterator[ReviewNote]:
+    """Check the job's quotas. A miss is only a warning if it is a fallback's, or if a fallback has no miss."""
+    fallbacks = [choice.request for choice in policy.choices[1:]] if policy else []
     # Reserved capacity has quotas of its own.
     requests = {n: one for n, one in enumerate([request, *fallbacks]) if "TrainingPlanArn" not in one["ResourceConfig"]}
     names = {name for one in requests.values() for needs in _quota_needs(one) for name in needs}
     limits = quotas.read_quotas(aws, names) if names else {}
-    for number, one in requests.items():
-        for note in _quota_notes(aws, one, limits):
-            yield ReviewNote(f"fallback {number}: {note.text}", blocks=False) if number else note
+    found = {number: list(_quota_notes(aws, one, limits)) for number, one in requests.items()}
+    has_way_out = any(not any(note.blocks for note in found.get(n, ())) for n in range(1, len(fallbacks) + 1))
+    falls_back = has_way_out and policy and policy.waits_after("quota-too-low")
+    for number, listed in found.items():
+        for note in listed:
+            if number:
+                yield ReviewNote(f"fallback {number}: {note.text}", blocks=False)
+            else:
+                yield ReviewNote(f"the run will fall back: {note.text}", False) if note.blocks and falls_back else note
 
 
 def _quota_needs(request: dict[str, Any]) -> list[dict[str, int]]:

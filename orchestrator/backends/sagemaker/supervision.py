@@ -1,11 +1,13 @@
 """Whether the account's supervisor function will look after a run, and whether it works."""
 
+import os
 import re
 import time
 from collections.abc import Iterator
 
 from orchestrator.aws.clients import Aws
 from orchestrator.aws.errors import AwsError
+from orchestrator.aws.messages import read_secret
 from orchestrator.aws.s3 import list_objects, split_uri
 from orchestrator.aws.stack import StackOutputs, stack_outputs
 from orchestrator.aws.supervisor import why_outdated
@@ -31,8 +33,10 @@ def review_supervision(aws: Aws, policy: RunPolicy) -> tuple[str | None, list[st
     except AwsError as error:
         stack, problem = None, f"it is not known whether the account has a supervisor ({error.brief})"
     if problem or not stack:
-        keys = f"{' and '.join(needs)} work{'s' * (len(needs) == 1)}"
-        return f"{keys} only while a client follows this run, as `submit` and `logs -f` do: {problem}", []
+        keys = f"{', '.join(needs[:-1])} and {needs[-1]} work" if needs[1:] else f"{needs[0]} works"
+        return f"{keys} only while a client follows this run, as `submit` and `logs -f` do: {problem}", list(
+            _unread_addresses(aws, policy)
+        )
     outdated = why_outdated(stack.supervisor, check_botocore=False)
     return None, [*([f"{outdated}; {UPDATE_FIX}"] if outdated else []), *unreachable_targets(stack, policy)]
 
@@ -65,6 +69,15 @@ def unreachable_targets(stack: StackOutputs, policy: RunPolicy) -> Iterator[str]
         path = re.sub(r"^\w+:(arn:.*?:(secret:|parameter/))?/?", "", reference)
         if not path.startswith(stack.secret_prefix):
             yield f"the supervisor may not read the secret {name}, whose name must start with {stack.secret_prefix}"
+
+
+def _unread_addresses(aws: Aws, policy: RunPolicy) -> Iterator[str]:
+    for name, reference in policy.secrets.items():
+        try:
+            read_secret(aws, reference)
+        except AwsError as error:
+            if name not in os.environ:
+                yield f"this client cannot read the address of webhook:{name}, so export {name}: {error.brief}"
 
 
 def _needs(policy: RunPolicy) -> dict[str, bool]:

@@ -22,8 +22,10 @@ def command(
     from orchestrator.runs.api import attach
 
     out, found = Output(as_json), attach(run, region=region)
-    before = found.describe().state
-    found.stop()
+    try:
+        before = found.describe().state
+    finally:  # a job that is billing must be stopped even if its run's manifest cannot be read just now
+        found.stop()
     with suppress(TimeoutError):
         found.wait(None if wait else 0 if found.on == "sagemaker" else _LOCAL_TIMEOUT_SECONDS)
     state = found.describe().state

@@ -31,7 +31,7 @@ def key_warnings(job: Job, request: Mapping[str, Any]) -> Iterator[str]:
     yield from _group_warnings(job, request["ResourceConfig"].get("InstanceGroups", []))
     if job.spot and job.checkpoints.sync == "off":
         yield "checkpoints.sync is off, so each spot interruption starts the training from nothing."
-    if job.relaunch and job.relaunch.times:
+    if job.relaunch and (job.relaunch.times or job.relaunch.fallback):
         yield from _relaunch_warnings(job, job.relaunch)
     if "keep" in job.checkpoints.model_fields_set and job.checkpoints.sync != "agent":
         yield "checkpoints.keep has no effect without checkpoints.sync: agent."
@@ -46,6 +46,8 @@ def key_warnings(job: Job, request: Mapping[str, Any]) -> Iterator[str]:
 def _relaunch_warnings(job: Job, relaunch: Relaunch) -> Iterator[str]:
     if job.checkpoints.sync == "off":
         yield "checkpoints.sync is off, so each relaunch starts the training from nothing."
+    if set(relaunch.when) <= {"max_runtime"}:
+        yield "relaunch.when replaces the default list, so a lost node or a lack of capacity will end the run."
     if len(relaunch.fallback) > relaunch.times:
         yield f"relaunch.times is {relaunch.times}, so the run may end before it has tried each fallback."
     if relaunch.fallback and not {"capacity", "max_wait", "quota"} & set(relaunch.when):

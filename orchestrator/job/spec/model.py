@@ -161,6 +161,8 @@ class Relaunch(Section):
     @classmethod
     def _short_forms(cls, tree: Any) -> Any:
         if isinstance(tree, dict):
+            if isinstance(tree.get("fallback"), str):
+                raise ValueError("needs a list of maps as its fallback, such as [{instance: ml.g5.12xlarge}]")
             return {**tree, "fallback": [tree["fallback"]]} if isinstance(tree.get("fallback"), dict) else tree
         if str(tree).lower() in ("false", "off", "no"):
             return {"times": 0}

@@ -98,6 +98,8 @@ def validate(tree: Tree) -> Validated:
 def _unknown_key(key: tuple[str | int, ...], *, suggest: bool) -> tuple[str, str]:
     """Return the message for an unknown key, and the key that was probably meant."""
     word = str(key[-1])
+    if key in (("fallback",), ("times",), ("when",)):
+        return "unknown key; it belongs under relaunch", ""
     known = [name for section in (SECTIONS[str(key[0])] if key[1:] else (Job,)) for name in section.key_names()]
     meant = _SYNONYMS.get(word) if _SYNONYMS.get(word) in known else suggest and nearest(word, known)
     if meant:

@@ -75,8 +75,15 @@ class StoreContents:
             if all(name in keys for name, file in files.items() if file.save):
                 yield CompleteCommit(manifest, keys)
 
+    def listed_key(self, name: str, file: SavedFile) -> str | None:
+        """Return where an object of this file's size is, judged by the listing alone."""
+        return next((key for key in self._keys(name, file) if self.sizes.get(key) == file.size), None)
+
+    def _keys(self, name: str, file: SavedFile) -> list[str]:
+        return [file.key] if self.is_uploaded else [name, file.backup_key]
+
     def _find(self, name: str, file: SavedFile) -> str | None:
-        for key in [file.key] if self.is_uploaded else [name, file.backup_key]:
+        for key in self._keys(name, file):
             if key in self.sizes and (not file.save or holds(self.store, key, self.sizes[key], file)):
                 return key
         return None

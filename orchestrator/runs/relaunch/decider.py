@@ -145,6 +145,7 @@ def _after_creating(
 
 
 def _with_refusal(manifest: RunManifest, claim: Claim, error: OrchestratorError, now: float) -> RunManifest:
-    before = manifest.refusal
-    first = before.first if before and before.choice == claim.choice else now
-    return replace(manifest, refusal=Refusal(error.refusal or "later", str(error), claim.choice, first, now))
+    before, kind = manifest.refusal, error.refusal or "later"
+    before = before if before and before.choice == claim.choice else Refusal(kind, "", claim.choice, now, now)
+    quota_since = before.quota_since or (None if kind == "later" else now)
+    return replace(manifest, refusal=Refusal(kind, str(error), claim.choice, before.first, now, quota_since))

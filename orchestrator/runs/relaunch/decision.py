@@ -8,14 +8,16 @@ from orchestrator.backends.base import Description
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.relaunch import MAX_JOBS, RELAUNCH_REASONS
 from orchestrator.contract.verdict import Verdict, shorten
+from orchestrator.job.request.submission import Choice, RunPolicy
 from orchestrator.runs.relaunch import spending
 from orchestrator.runs.relaunch.endings import is_stopping, waiting_since
 from orchestrator.runs.relaunch.manifest import Claim, End, Ending, Refusal, RunManifest
 
 # A decider sends its create call within SEND_SECONDS of its claim, and the call times out well before the claim does.
 SEND_SECONDS, CLAIM_SECONDS = 15, 90
-REFUSED_SECONDS = 86400  # how long a refused job is tried again, unless `max_pending` says how long to wait for quota
-UNWATCHED_SECONDS = 7 * 86400  # after that long, a new job would be a surprise
+SUBMIT_SECONDS = 900  # for `submit`, which retries, to create the first job or record why it could not
+QUOTA_SECONDS = 86400  # how long to wait for quota, without `max_pending`
+UNWATCHED_SECONDS = 7 * 86400  # after so long without a decider that can create it, a new job would be a surprise
 
 _NO_CAPACITY = ("capacity", "max_wait")
 
@@ -54,6 +56,11 @@ def decide(manifest: RunManifest, live: Description | None, now: float) -> Decis
         return Wait("its next job is being created" if manifest.jobs else "its job is being created")
     if manifest.end:
         return manifest.end
+    if manifest.claim and not (manifest.jobs or manifest.refusal or manifest.stop_requested):
+        # Its user may have seen an error and submitted again, so nobody else starts it.
+        if now < manifest.claim.time + SUBMIT_SECONDS:
+            return Wait("its job is being created")
+        return _end_with_last_job(manifest, "its submit failed or was interrupted")
     decision = _between_jobs(manifest, now)
     if manifest.stop_requested and not isinstance(decision, End):
         ending = manifest.last_ending
@@ -85,21 +92,21 @@ def _between_jobs(manifest: RunManifest, now: float) -> Wait | CreateJob | End:
     if refusal:
         number = refusal.choice
         if not _is_worth_waiting(manifest, refusal):
-            if not (policy.waits_after(refusal.kind) and number + 1 < len(policy.choices)):
-                return _end_with_refusal(refusal)
+            if not _may_fall_back(policy, refusal):
+                return _end_with_refusal(manifest, refusal)
             number += 1
         elif now < refusal.last + min(60, max(5, (refusal.last - refusal.first) / 2)):
             return Wait(refusal.text)
-    elif ending and now < (retry_at := ending.time + _capacity_backoff(manifest, number)):
-        return Wait(f"AWS had no capacity, and is asked again in {format_duration(retry_at - now)}")
+    elif ending and (pause := _capacity_backoff(manifest, number)) and now < ending.time + pause:
+        return Wait(f"the same instances are asked for again after {format_duration(pause)}")
 
     choice = policy.choices[number]
     limit = spending.time_limit(manifest, choice, now)
     if not spending.is_worth_a_job(limit, choice):
-        end = _end_with_last_job(
-            manifest, f"too little is left of {'budget' if limit.limited_by_budget else 'max_runtime'}"
-        )
-        return replace(end, stop_reason="budget") if end.state == "stopped" and limit.limited_by_budget else end
+        if not limit.limited_by_budget:
+            return _end_with_last_job(manifest, "too little is left of max_runtime")
+        end = _end_with_last_job(manifest, "too little is left of budget")
+        return replace(end, stop_reason="budget" if end.state == "stopped" else None, is_out_of_budget=True)
     limits = {**choice.request["StoppingCondition"], "MaxRuntimeInSeconds": limit.seconds}
     request = {**choice.request, "TrainingJobName": manifest.next_name, "StoppingCondition": limits}
     # Only a time limit says nothing against the instances. Any other pool would be reused, or billed beside the job.
@@ -115,13 +122,18 @@ def _why_not_relaunch(manifest: RunManifest, ending: Ending) -> str | None:
         return ""
     if ending.reason not in RELAUNCH_REASONS:
         return "the cause is not known" if ending.reason == "unknown" else f"a new job cannot cure {ending.reason}"
-    if ending.reason not in policy.when:
-        is_budget = ending.reason == "max_runtime" and manifest.jobs[-1].claim.limited_by_budget
-        return "" if is_budget else f"{ending.reason} is not under relaunch.when"
+    if ending.reason == "max_runtime" and manifest.jobs[-1].claim.limited_by_budget:
+        # The limit was set at the on-demand price, so only spot's discount can have left any of the budget.
+        is_spot = policy.choices[manifest.jobs[-1].claim.choice].request.get("EnableManagedSpotTraining")
+        if not is_spot and "max_runtime" not in policy.when:
+            return ""
+    elif ending.reason not in policy.when:
+        return f"{ending.reason} is not under relaunch.when"
     since_progress = takewhile(lambda job: not (job.ending and job.ending.made_progress), reversed(manifest.jobs[1:]))
     if (count := len(list(since_progress))) >= policy.times:
         jobs = "its new job" if count == 1 else f"{count} new jobs in a row"
-        return f"{jobs} wrote no new checkpoint, and relaunch is {policy.times}"
+        had_none = all(job.ending and job.ending.reason == "capacity" for job in manifest.jobs[-count:])
+        return f"{jobs} {'got no capacity' if had_none else 'wrote no new checkpoint'}, and relaunch is {policy.times}"
     if len(manifest.jobs) >= MAX_JOBS:
         return f"a run has at most {MAX_JOBS} jobs"
     return None
@@ -134,22 +146,34 @@ def _choice_after_last_job(manifest: RunManifest) -> int:
 
 
 def _capacity_backoff(manifest: RunManifest, choice: int) -> float:
-    """Return the pause before the same instances are asked for again: none at first, and then 5 minutes to an hour."""
+    """Return the pause before the same instances are asked for again: none at first, then 15 minutes to 2 hours."""
     jobs = reversed(manifest.jobs)
     misses = len(
         list(takewhile(lambda job: job.claim.choice == choice and job.ending and job.ending.reason == "capacity", jobs))
     )
-    return 0 if misses < 2 else min(3600, 300 * 2 ** (misses - 2))
+    return 0 if misses < 2 else min(7200, 900 * 2 ** (misses - 2))
 
 
 def _is_worth_waiting(manifest: RunManifest, refusal: Refusal) -> bool:
-    policy, waited = manifest.policy, refusal.last - refusal.first
     if refusal.kind == "later":
-        return waited < REFUSED_SECONDS
+        return refusal.last - refusal.first < UNWATCHED_SECONDS
+    policy, waited = manifest.policy, refusal.last - (refusal.quota_since or refusal.first)
     has_fallback = refusal.choice + 1 < len(policy.choices)
     may_pass = refusal.kind == "quota-in-use" or (refusal.kind == "capacity" and not has_fallback)
-    limit = policy.choices[refusal.choice].max_pending or REFUSED_SECONDS
-    return may_pass and policy.waits_after(refusal.kind) and waited < limit
+    return may_pass and policy.waits_after(refusal.kind) and waited < quota_wait(policy.choices[refusal.choice])
+
+
+def quota_wait(choice: Choice) -> float:
+    return choice.max_pending or QUOTA_SECONDS
+
+
+def _may_fall_back(policy: RunPolicy, refusal: Refusal) -> bool:
+    if refusal.choice + 1 == len(policy.choices):
+        return False
+    choices = policy.choices[refusal.choice : refusal.choice + 2]
+    plan, next_plan = (choice.request["ResourceConfig"].get("TrainingPlanArn") for choice in choices)
+    has_lost_its_plan = refusal.kind == "never" and plan not in (None, next_plan)  # as when that has expired
+    return policy.waits_after("capacity" if has_lost_its_plan else refusal.kind)
 
 
 def _end_with_last_job(manifest: RunManifest, explanation: str) -> End:
@@ -159,16 +183,16 @@ def _end_with_last_job(manifest: RunManifest, explanation: str) -> End:
     stop_reason = {"capacity": "max_pending"}.get(ending.reason or "", ending.reason)
     if ending.reason == "max_runtime" and manifest.jobs[-1].claim.limited_by_budget:
         stop_reason = "budget"
-    return End(
-        ending.state, ending.time, stop_reason if ending.state == "stopped" else None, ending.verdict, explanation
-    )
+    stop_reason = stop_reason if ending.state == "stopped" else None
+    return End(ending.state, ending.time, stop_reason, ending.verdict, explanation, stop_reason == "budget")
 
 
-def _end_with_refusal(refusal: Refusal) -> End:
+def _end_with_refusal(manifest: RunManifest, refusal: Refusal) -> End:
     cause = {"quota-in-use": "quota", "quota-too-low": "quota", "capacity": "capacity"}.get(
         refusal.kind, "launch-failed"
     )
     tried = f" for {format_duration(refusal.last - refusal.first)}" if refusal.last > refusal.first else ""
     summary = shorten(f"a job of the run was refused{tried}: {refusal.text}", 560)
-    advice = "Remove the cause, and go on with `orchestrator resume RUN`, or submit the job again."
+    has_checkpoint = any(job.ending and job.ending.checkpoint for job in manifest.jobs)
+    advice = f"Remove the cause, and {'go on with `orchestrator resume RUN`' if has_checkpoint else 'submit it again'}."
     return End("failed", refusal.last, verdict=Verdict(cause, summary, advice=advice))

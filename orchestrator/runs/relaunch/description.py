@@ -1,14 +1,18 @@
 """One description of a run, from its manifest and its jobs' descriptions. No I/O and no clock."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from orchestrator.backends.base import Description, Phase, State
+from orchestrator.contract.durations import format_duration
 from orchestrator.job.request.fleets import fleet_of
 from orchestrator.job.request.submission import checkpoint_prefix
-from orchestrator.runs.relaunch.decision import CreateJob, Decision
+from orchestrator.runs.relaunch.decision import CreateJob, Decision, Wait, quota_wait
 from orchestrator.runs.relaunch.endings import REASONS, RELAUNCHING, has_had_instances
-from orchestrator.runs.relaunch.manifest import End, RunManifest
+from orchestrator.runs.relaunch.manifest import End, Refusal, RunManifest
+
+_PROMPT_SECONDS = 10
 
 
 def describe_run(
@@ -19,10 +23,13 @@ def describe_run(
     phases = [Phase("Pending", manifest.created)] if not jobs or jobs[0].created > manifest.created + 10 else []
     for number, (record, job) in enumerate(zip(manifest.jobs, jobs, strict=True), 1):
         phases += job.phases
-        if (ending := record.ending) and (number < len(jobs) or not _ends_with_last_job(manifest, decision)):
+        goes_on = number < len(jobs) or not (manifest.stop_requested or _ends_with_last_job(manifest, decision))
+        if (ending := record.ending) and goes_on:
             phases.append(Phase(RELAUNCHING, ending.time, f"Job {number} {REASONS.get(ending.reason or '', 'ended')}"))
     if is_between_jobs and manifest.refusal and not isinstance(decision, End):
-        phases.append(Phase("Pending", manifest.refusal.first, _waiting_text(manifest)))
+        phases.append(Phase("Pending", manifest.refusal.first, _waiting_text(manifest, manifest.refusal)))
+    elif manifest.last_ending and isinstance(decision, Wait) and not manifest.claim:
+        phases.append(Phase("Pending", manifest.last_ending.time, f"There was no capacity, and {decision.why}"))
 
     run = jobs[-1] if jobs else _before_any_job(manifest)
     state: State = "running" if any(map(has_had_instances, jobs)) else "pending"
@@ -50,11 +57,22 @@ def describe_run(
     )
 
 
-def is_overdue(manifest: RunManifest, decision: Decision, now: float) -> bool:
-    """Return whether a job has been due for longer than the supervisor function's timer would take."""
-    ending, refusal = manifest.last_ending, manifest.refusal
-    last_news = refusal.last if refusal else ending.time if ending else manifest.created
-    return isinstance(decision, CreateJob) and now - last_news > (360 if manifest.region else 5)
+def what_is_overdue(manifest: RunManifest, decision: Decision, now: float) -> str | None:
+    """Return what a decider should have done by now, if anything."""
+    if isinstance(decision, CreateJob):
+        # A refused job is tried again on the supervisor's timer, and the end of a job calls it at once.
+        since = (
+            manifest.refusal.last + 330
+            if manifest.refusal
+            else manifest.last_ending.time
+            if manifest.last_ending
+            else now
+        )
+        return "its next job is due, and has not been started" if now - since > _PROMPT_SECONDS else None
+    is_unsent = any(not message.tried for message in manifest.outbox) or (manifest.policy.notify and not manifest.end)
+    if isinstance(decision, End) and is_unsent and now - decision.time > 3 * _PROMPT_SECONDS:
+        return "its end has not been notified"
+    return None
 
 
 def _ends_with_last_job(manifest: RunManifest, decision: Decision) -> bool:
@@ -66,11 +84,12 @@ def _ends_with_last_job(manifest: RunManifest, decision: Decision) -> bool:
     )
 
 
-def _waiting_text(manifest: RunManifest) -> str:
-    assert manifest.refusal
-    if manifest.refusal.kind == "quota-in-use":  # AWS's own text has numbers, each change of which would be printed
-        return "Waiting for quota that other jobs are using"
-    return f"The job was refused, and is tried again: {manifest.refusal.text}"
+def _waiting_text(manifest: RunManifest, refusal: Refusal) -> str:
+    if refusal.kind == "quota-in-use":  # AWS's own text has numbers, each change of which would be printed
+        name = match[0] if (match := re.search(r"'[^']+'", refusal.text)) else "that it needs"
+        limit = format_duration(quota_wait(manifest.policy.choices[refusal.choice]))
+        return f"Waiting for up to {limit}, as other jobs are using the quota {name}"
+    return f"The job was refused, and is tried again: {refusal.text}"
 
 
 def _before_any_job(manifest: RunManifest) -> Description:

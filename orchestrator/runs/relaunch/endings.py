@@ -22,13 +22,13 @@ STOP_REASONS = {
     "max_runtime": "it reached max_runtime before it had finished",
     "max_wait": "it reached max_wait before it had finished",
     "max_pending": "it got no capacity within max_pending",
-    "budget": "it used up its budget before it had finished",
+    "budget": "it reached the time limit that its budget allows before it had finished",
 }
 
 _HARDWARE_REASONS = ("node-lost", "gpu-fault")
 _WAITING = ("Pending", "Starting", "Interrupted", "LaunchingMLInstances", "PreparingTrainingStack")
-_CLOSING = ("Stopping", "Stopped", "Failed", "Completed", "MaxRuntimeExceeded", "MaxWaitTimeExceeded")
-_CLOCK_SLACK_SECONDS = 180
+_CLOSING = ("Stopping", "Uploading", "Stopped", "Failed", "Completed", "MaxRuntimeExceeded", "MaxWaitTimeExceeded")
+_LONGEST_STOP_SECONDS = 1800  # a job that is stopped while it starts may first go on to download its inputs
 # The agent writes a failure file whenever it ends by itself, so a SIGKILL without one came from outside.
 _KILLED = re.compile(r"AlgorithmError:\s*, exit code: (137|-9)")
 
@@ -38,7 +38,7 @@ def reason_of(job: Description, verdict: Verdict | None = None, timed_out: float
 
     `verdict` is the agent's, where FailureReason lacks it. `timed_out` is when a decider stopped it for `max_pending`.
     """
-    if job.state == "stopped":
+    if job.state == "stopped" or (job.state == "failed" and job.stop_began):
         if job.stop_reason == "max_wait" and not job.request.get("EnableManagedSpotTraining"):
             return "capacity"  # the only wait that an on-demand job has is MaxPendingTimeInSeconds
         if job.stop_reason in ("max_wait", "max_runtime"):
@@ -68,7 +68,9 @@ def waiting_since(job: Description) -> float | None:
 
 
 def is_stopping(job: Description) -> bool:
-    return job.state not in FINAL_STATES and any(phase.name == "Stopping" for phase in job.phases[-1:])
+    return job.state not in FINAL_STATES and (
+        job.stop_began or any(phase.name == "Stopping" for phase in job.phases[-1:])
+    )
 
 
 def has_had_instances(job: Description) -> bool:
@@ -86,7 +88,7 @@ def seconds_on_instances(job: Description, now: float) -> float:
 def _was_stopped_for_waiting(job: Description, timed_out: float | None) -> bool:
     closing = job.phases[len(_before_closing(job)) :]
     stopped = closing[0].start if closing else job.ended or 0
-    if timed_out and abs(stopped - timed_out) <= _CLOCK_SLACK_SECONDS:
+    if timed_out and stopped - timed_out <= _LONGEST_STOP_SECONDS:
         return True
     # A stop by SageMaker's own limit has no documented status. Under a training plan, not every wait counts.
     since = waiting_since(job)

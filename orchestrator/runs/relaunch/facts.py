@@ -13,7 +13,8 @@ from orchestrator.contract.state.payloads import VerdictEvent, parse_event
 from orchestrator.contract.verdict import Verdict, shorten
 from orchestrator.runs.checkpoints.stored import StoreContents
 from orchestrator.runs.relaunch import notifications
-from orchestrator.runs.relaunch.endings import has_had_instances, reason_of, seconds_on_instances
+from orchestrator.runs.relaunch.decision import CLAIM_SECONDS
+from orchestrator.runs.relaunch.endings import has_had_instances, is_stopping, reason_of, seconds_on_instances
 from orchestrator.runs.relaunch.manifest import Claim, Ending, JobRecord, Refusal, RunManifest
 from orchestrator.runs.relaunch.spending import job_price
 
@@ -54,10 +55,12 @@ class FactFinder:
                 )
         if not manifest.jobs or manifest.last_ending:
             return Facts(manifest, None)
-        record = manifest.jobs[-1]
+        record, began = manifest.jobs[-1], time.time()
         job = self.describe(record.name) or stand_in_for(manifest, record, time.time())
         if job.state not in FINAL_STATES:
-            return Facts(manifest, job)
+            # The stop never reached it, so one that comes now is a person's.
+            is_void = record.timed_out and began - record.timed_out > CLAIM_SECONDS and not is_stopping(job)
+            return Facts(manifest.with_last_job(timed_out=None) if is_void else manifest, job)
         if record.name not in self._endings:
             self._endings[record.name] = self._ending(manifest, job)
         return Facts(manifest.with_last_job(ending=self._endings[record.name]), None)
@@ -80,17 +83,20 @@ class FactFinder:
         if job.state == "failed":
             verdict = Verdict.from_failure_text(job.failure_reason or "")
             # A node that lost the leader knows less than the leader did, and SageMaker's own reasons say still less.
-            if has_run and (not verdict or verdict.cause == "node-lost"):
+            # But a ClientError, such as a lack of memory, is why the node was lost.
+            is_clients = (job.failure_reason or "").startswith("ClientError")
+            if has_run and not is_clients and (not verdict or verdict.cause == "node-lost"):
                 verdict = self._logged_verdict(job, ended) or verdict
         reason = reason_of(job, verdict, manifest.jobs[-1].timed_out)
         if job.state == "failed" and not verdict:
             summary = shorten(job.failure_reason or "the job failed, and no reason was recorded", 600)
-            cause = "unknown" if reason == "internal-error" else reason or "unknown"
+            cause = reason if reason in ("capacity", "node-lost", "gpu-fault") else "unknown"
             verdict = Verdict(cause, summary, advice=_ADVICE.get(reason or "", ""))
 
         before = next((one.ending.checkpoint for one in manifest.jobs[-2:-1] if one.ending), "")
-        checkpoint, saved = self._newest_checkpoint(manifest, job) if has_run and reason else (before, 0.0)
-        is_new = checkpoint != before and saved >= job.created
+        may_go_on = has_run and reason in (*RELAUNCH_REASONS, "user")
+        checkpoint, saved = self._newest_checkpoint(manifest, job) if may_go_on else (before, 0.0)
+        is_new = checkpoint != before and saved >= int(job.created)  # S3's times are whole seconds
         seconds = seconds_on_instances(job, ended)
         return Ending(
             job.state,
@@ -110,20 +116,23 @@ class FactFinder:
         start = max([ended - _SEARCHED_SECONDS, *(phase.start for phase in job.phases if phase.name == "Downloading")])
         events = map(parse_event, self._control.events(job, ["verdict"], start, ended + _SEARCHED_SECONDS))
         final = [event.verdict for event in events if isinstance(event, VerdictEvent) and not event.restart]
-        return min(filter(None, final), key=lambda verdict: verdict.cause == "node-lost", default=None)
+        known = (verdict for verdict in final if verdict and verdict.cause != "unknown")
+        return min(known, key=lambda verdict: verdict.cause == "node-lost", default=None)
 
     def _newest_checkpoint(self, manifest: RunManifest, job: Description) -> tuple[str, float]:
-        """Return what identifies the newest checkpoint in the store, and when it was saved."""
+        """Return what identifies the newest checkpoint that has all its files in the store, and when the last came."""
         try:
-            store = self._backend.checkpoint_store(job.name)
-            if store and (commits := StoreContents.of(store).commits):
-                files = sorted((name, file.size, file.fingerprint) for name, file in commits[0].own_files.items())
-                # A save that was never committed, such as the one that a stopped script makes, has no time.
-                saved = commits[0].time or max(file.written / 1e9 for file in commits[0].files.values())
-                return hashlib.sha256(repr(files).encode()).hexdigest()[:16], saved
-            if store and not manifest.policy.commits_saves:
-                stored = self._backend.checkpoints(job.name).items()
-                saved = max((moment for name, moment in stored if not name.startswith(STATE_FOLDER)), default=0)
+            if not (store := self._backend.checkpoint_store(job.name)):
+                return "", 0
+            contents, arrivals = StoreContents.of(store), self._backend.checkpoints(job.name)
+            for commit in contents.commits:  # SageMaker's sync may have uploaded the record of one, and no more
+                keys = [contents.listed_key(name, file) for name, file in commit.own_files.items() if not file.link]
+                if keys and all(keys):
+                    files = sorted((name, file.size, file.fingerprint) for name, file in commit.own_files.items())
+                    identity = hashlib.sha256(repr(files).encode()).hexdigest()[:16]
+                    return identity, max(arrivals.get(key or "", 0) for key in keys)
+            if not manifest.policy.commits_saves:
+                saved = max((at for name, at in arrivals.items() if not name.startswith(STATE_FOLDER)), default=0)
                 return str(saved or ""), saved
         except OrchestratorError as error:
             if error.transient:

@@ -16,12 +16,12 @@ from orchestrator.backends.base import (
 )
 from orchestrator.backends.machine.detached import is_locked
 from orchestrator.backends.machine.folder import RunFolder
-from orchestrator.contract.errors import OrchestratorError, UsageError
+from orchestrator.contract.errors import NoSuchRunError, OrchestratorError, UsageError
 from orchestrator.contract.progress import Progress
-from orchestrator.runs.jobs import RunJobs
+from orchestrator.runs.jobs import RunJobs, find_job_names
 from orchestrator.runs.relaunch.decider import Decider
 from orchestrator.runs.relaunch.decision import decide
-from orchestrator.runs.relaunch.description import describe_run, is_overdue
+from orchestrator.runs.relaunch.description import describe_run, what_is_overdue
 from orchestrator.runs.relaunch.endings import has_had_instances
 from orchestrator.runs.relaunch.facts import stand_in_for
 from orchestrator.runs.relaunch.stored import read_manifest
@@ -42,9 +42,10 @@ class ManifestJobs(RunJobs):
 
     @property
     def latest(self) -> str:
-        self.describe()
+        has_ended = self.describe().state in FINAL_STATES
         if not self.job_names:
-            raise UsageError(f"{self.run_name} has no job; `orchestrator status {self.run_name}` says why")
+            problem = "never got a job, so it left nothing; submit it again" if has_ended else "has no job yet; wait"
+            raise UsageError(f"{self.run_name} {problem}")
         return self.job_names[-1]
 
     def describe(self) -> Description:
@@ -58,11 +59,21 @@ class ManifestJobs(RunJobs):
         waiting = {message.target for message in manifest.outbox}
         unusable = self.decider.outbox.unusable.items()
         notes += [f"{target} was not notified from here: {why}" for target, why in unusable if target in waiting]
-        if is_overdue(manifest, decision, now) and not self.problem:
+        if (overdue := what_is_overdue(manifest, decision, now)) and not notes:
             notes.append(
-                f"its next job is due, and nothing has started it; `orchestrator logs {self.run_name} -f` does"
+                f"{overdue}; the supervisor or a following client does that: `orchestrator logs {self.run_name} -f`"
             )
         return describe_run(manifest, jobs, decision, notes)
+
+    def summarise(self) -> tuple[Description, list[str]]:
+        """Return what a listing needs of the run, and its jobs' names. Once it has ended, that takes one read."""
+        manifest = read_manifest(self._control).manifest
+        if end := manifest.end:
+            return Description(self.run_name, end.state, manifest.created, end.time), [
+                job.name for job in manifest.jobs
+            ]
+        run = self.describe()
+        return run, [job.name for job in run.jobs or ()]
 
     def supervise(self, *, has_ended: bool = False) -> None:
         if self.on != "sagemaker":
@@ -107,10 +118,9 @@ class ManifestJobs(RunJobs):
         try:
             self.decider.stop()
         except (OrchestratorError, OSError) as error:
-            with suppress(OrchestratorError):
-                self.describe()
-            if self.job_names:
-                self.backend.stop(self.job_names[-1])
+            with suppress(NoSuchRunError):
+                request = self.backend.describe(self.run_name).request
+                self.backend.stop(find_job_names(self.backend, self.run_name, request)[-1])
             raise OrchestratorError(
                 f"the stop could not be recorded, so {self.run_name} may be relaunched unless a job of it was running "
                 f"just now; check with `orchestrator status {self.run_name}`. The cause: {error}"

@@ -60,6 +60,7 @@ class Refusal:
     choice: int
     first: float
     last: float
+    quota_since: float | None = None  # the first for want of quota or capacity, whatever came before or between
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class End:
     stop_reason: str | None = None
     verdict: Verdict | None = None
     explanation: str = ""  # why there is no further job, where a user might have expected one
+    is_out_of_budget: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a run's notifications say, and how they join its manifest's outbox. No I/O and no clock."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,6 +27,8 @@ def with_end(manifest: RunManifest, end: End, now: float) -> RunManifest:
     command = "status {}"
     if end.state == "completed":
         command = "download {} DIR"
+    elif end.is_out_of_budget:
+        command = "resume {} --set budget=DOLLARS"  # the same budget again must not come unasked
     elif end.state == "failed" and end.verdict and end.verdict.cause not in ("capacity", "quota", "launch-failed"):
         command = "diagnose {}"
     elif any(job.ending and job.ending.checkpoint for job in manifest.jobs):
@@ -62,7 +65,9 @@ def with_alert(manifest: RunManifest, live: Description | None, events: Sequence
     if restarts:
         times = "" if len(restarts) == 1 else f" {len(restarts)} times"
         lines, verdict = [f"{manifest.run} restarted its ranks{times}, on the same instances."], restarts[-1].verdict
-    if live and typed and isinstance(notice := typed[-1], NoticeEvent) and notice.suspicious:
+    # Nothing clears the notice of containers that are gone.
+    since = live.phases[-1].start if live and live.phases and live.phases[-1].name == "Training" else math.inf
+    if typed and isinstance(notice := typed[-1], NoticeEvent) and notice.suspicious and notice.time >= since:
         stalled = format_duration(notice.stalled_seconds + max(0, now - notice.time))
         lines, what, verdict = [*lines, f"{manifest.run} has been stalled for {stalled}."], "is stalled", notice.verdict
     if not lines:
@@ -110,4 +115,8 @@ def _cost(manifest: RunManifest, live: Description | None, now: float) -> str:
     if (dollars := dollars_spent(manifest, live, now)) is None:
         return f"{label}: not known, as AWS gave no price."
     budget = f" of a budget of ${manifest.policy.budget:,.2f}" if manifest.policy.budget else ""
-    return f"{label}: ${dollars:,.2f}{budget}, for instance time at list price."
+    # The report has no figure for idle pools, as only their upper bound is known.
+    jobs = [replace(job, ending=job.ending and replace(job.ending, pool_seconds=0)) for job in manifest.jobs]
+    of_jobs = dollars_spent(replace(manifest, jobs=jobs), live, now) or 0
+    pools = f", and up to ${dollars - of_jobs:,.2f} for idle warm pools" if dollars - of_jobs >= 0.005 else ""
+    return f"{label}: ${of_jobs:,.2f}{budget}, for instance time at list price{pools}."

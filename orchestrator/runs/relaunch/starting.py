@@ -13,6 +13,7 @@ from orchestrator.runs.relaunch.decision import CreateJob, decide
 from orchestrator.runs.relaunch.jobs import ManifestJobs
 from orchestrator.runs.relaunch.local import start_decider
 from orchestrator.runs.relaunch.manifest import RunManifest
+from orchestrator.runs.relaunch.stored import read_manifest
 
 
 def look_up_prices(backend: Backend, policy: RunPolicy) -> dict[str, float]:
@@ -75,8 +76,14 @@ def start_run(
         if not manifest.policy.waits_after(error.refusal):
             raise
         refusal = error
-    with suppress(OrchestratorError):  # any decider finds the job by the claim
+    try:
         jobs.decider.record_creation(manifest.run, claim, refusal)
+        recorded = read_manifest(control).manifest
+        if recorded.stop_requested or recorded.end:  # the retries of the create call can outlast a claim
+            jobs.stop()
+    except OrchestratorError:
+        if refusal:  # else any decider finds the job by the claim
+            raise refusal from None
     if on != "sagemaker":
         start_decider(manifest.run, detach=detach)
     return jobs

@@ -3,12 +3,14 @@
 import json
 import queue
 import threading
+import time
 from html import escape
 
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.runs.relaunch.manifest import Notification
 
 TIMEOUT_SECONDS = 8
+PAUSES = (0.5, 1.5)  # before it is asked again after a brief failure. The last message of a run may get no later try
 
 
 def post(address: str, run: str, message: Notification) -> None:
@@ -40,12 +42,21 @@ def _send(address: str, body: bytes) -> str:
         def redirect_request(self, *arguments: object) -> None:
             return None
 
-    try:
-        headers = {"Content-Type": "application/json", "User-Agent": "orchestrator"}
-        request = urllib.request.Request(address, body, headers)
-        urllib.request.build_opener(NoRedirect).open(request, timeout=2 * TIMEOUT_SECONDS).close()
-    except urllib.error.HTTPError as error:
-        return f"it answered with status {error.code}"
-    except Exception as error:
-        return f"it could not be reached ({type(getattr(error, 'reason', error)).__name__})"
-    return ""
+    headers = {"Content-Type": "application/json", "User-Agent": "orchestrator"}
+    for pause in (0, *PAUSES):
+        time.sleep(pause)
+        try:
+            request = urllib.request.Request(address, body, headers)
+            urllib.request.build_opener(NoRedirect).open(request, timeout=2 * TIMEOUT_SECONDS).close()
+            return ""
+        except urllib.error.HTTPError as error:
+            problem, may_pass = f"it answered with status {error.code}", error.code == 429 or error.code >= 500
+        except Exception as error:
+            cause = getattr(error, "reason", error)
+            problem, may_pass = (
+                f"it could not be reached ({type(cause).__name__})",
+                isinstance(cause, ConnectionRefusedError),
+            )
+        if not may_pass:
+            break
+    return problem

@@ -31,6 +31,8 @@ def test_other_spellings_mean_the_same(tmp_path, typed, plain):
     ("text", "expected"),
     [
         ("relaunch: true", "relaunch: must be a number of new jobs"),
+        ("relaunch: {fallback: ml.g5.12xlarge}", "needs a list of maps as its fallback"),
+        ("fallback: [{nodes: 2}]", "it belongs under relaunch"),
         ("relaunch: 100", "relaunch.times: must be less than 100"),
         ("relaunch: {time: 3}", "did you mean times?"),
         ("relaunch: {when: [user-exception]}", "relaunch.when[0]: must be 'node-lost'"),
@@ -73,6 +75,7 @@ def test_a_fallback_may_leave_the_training_plan(tmp_path):
     ("text", "warning"),
     [
         ("relaunch: 3\ncheckpoints: {sync: off}", "each relaunch starts the training from nothing"),
+        ("relaunch: {when: max_runtime}", "replaces the default list"),
         ("relaunch: {times: 1, fallback: [{nodes: 2}, {nodes: 3}]}", "before it has tried each fallback"),
         ("spot: true\nmax_wait: 2d\nrelaunch: {fallback: {spot: false}}", "Without max_pending"),
         ("relaunch: {fallback: {procs_per_node: 4}}", "Under fallback 1: procs_per_node is 4"),

@@ -84,7 +84,7 @@ def test_a_repair_that_failed_is_a_hardware_fault():
         ({}, 1800, None, "capacity"),
         ({"instance": "ml.m5.large"}, 9000, None, "user"),  # SageMaker keeps no limit for these
         ({"training_plan": "plan"}, 9000, None, "user"),
-        ({"spot": True}, 9000, 8990, "capacity"),
+        ({"spot": True}, 9000, 8400, "capacity"),
         ({"spot": True}, 9000, 2000, "user"),  # that decider died before it could stop the job
     ],
 )
@@ -129,8 +129,23 @@ def test_fallbacks_are_added_in_turn_and_only_for_want_of_capacity():
 
 
 def test_the_same_instances_are_asked_for_again_at_growing_intervals():
-    decisions = [type(decide(run(*["capacity"] * 3), None, NOW + later)) for later in (599, 600)]
+    decisions = [type(decide(run(*["capacity"] * 3), None, NOW + later)) for later in (1799, 1800)]
     assert decisions == [Wait, CreateJob]
+    assert "3 new jobs in a row got no capacity" in decide(run(*["capacity"] * 4), None, NOW).explanation
+
+
+def test_a_job_that_fails_while_it_is_being_stopped_was_stopped():
+    assert reason_of(job("failed", failure_reason="AlgorithmError: , exit code: 137", stop_began=True)) == "user"
+
+
+def test_a_spot_run_goes_on_with_what_its_discount_left_of_the_budget():
+    ending = {"reason": "max_runtime", "state": "stopped", "limited": True, "seconds": 17700, "billed_seconds": 5400}
+    assert limit_of(run(ending, budget=10, spot=True)) == 3.5 * 3600 - 300
+
+
+def test_a_training_plan_that_takes_no_more_jobs_is_left_for_the_fallback():
+    manifest = run("node-lost", training_plan="mine", relaunch={"fallback": {"training_plan": None}})
+    assert decide(replace(manifest, refusal=Refusal("never", "no", 0, NOW, NOW)), None, NOW).claim.choice == 1
 
 
 def test_what_is_left_of_the_budget_is_the_time_limit():
@@ -178,8 +193,8 @@ def test_only_a_time_limit_keeps_the_warm_pool():
         ("quota-too-low", 0, 3, "quota"),
         ("quota-too-low", 0, FALLBACK, 1),
         ("capacity", 0, FALLBACK, 1),
-        ("later", 80_000, 3, 0),
-        ("later", 90_000, FALLBACK, "launch-failed"),
+        ("later", 600_000, 3, 0),
+        ("later", 610_000, FALLBACK, "launch-failed"),
         ("never", 0, FALLBACK, "launch-failed"),
     ],
 )

@@ -6,6 +6,8 @@ import time
 import pytest
 
 from orchestrator import NoSuchRunError, OrchestratorError, UsageError, attach, list_runs, load_job, submit
+from orchestrator.aws import s3, training
+from orchestrator.aws.errors import AwsError
 from orchestrator.aws.supervisor import package_version
 from orchestrator.backends.sagemaker import pools
 from orchestrator.contract.checkpoints import Manifest, SavedFile
@@ -15,7 +17,7 @@ from orchestrator.job.request.submission import checkpoint_prefix
 from orchestrator.runs.relaunch import function, outbox
 from orchestrator.runs.relaunch import webhook as webhooks
 from tests.support.aws.policies import deny
-from tests.support.aws.server import Refusal
+from tests.support.aws.server import EXPIRED, THROTTLED, Refusal
 from tests.support.aws.training import split
 from tests.support.jobs import write_job
 from tests.support.stack import run_verb
@@ -78,9 +80,12 @@ def fail(account, verdict=LOST, **fields):
     job.enter("Failed", FailureReason=f"AlgorithmError: {verdict.failure_text()}, exit code: 1", **fields)
 
 
-def save(account, number):
-    manifest = Manifest(number, "last.pt", number, time.time(), {"last.pt": SavedFile(8, number, save=number)})
+def save(account, number, arrives=True):
+    file = SavedFile(8, number, save=number, key=f".orchestrator/uploads/{number}")
+    manifest = Manifest(number, "last.pt", number, time.time(), {"last.pt": file})
     bucket, prefix = split(checkpoint_prefix(latest(account).request))
+    if arrives:
+        account.s3.put_object(Bucket=bucket, Key=prefix + file.key, Body=bytes(8))
     account.s3.put_object(Bucket=bucket, Key=prefix + manifest.key, Body=json.dumps(manifest.to_dict()))
 
 
@@ -162,15 +167,15 @@ def test_the_verdict_of_a_run_is_that_of_its_last_job(account, start, tmp_path):
     assert "runs/run/output/model.tar.gz" in run.download(tmp_path / "out")[0]  # of the last job that ran
 
 
-@pytest.mark.parametrize(("reads", "jobs"), [(True, 4), (False, 2)])
-def test_a_new_checkpoint_counts_only_if_the_script_read_the_one_before(account, start, reads, jobs):
+@pytest.mark.parametrize(("arrives", "reads", "jobs"), [(True, True, 4), (True, False, 2), (False, True, 2)])
+def test_a_checkpoint_counts_if_it_arrived_and_the_script_read_the_one_before(account, start, arrives, reads, jobs):
     run = start("relaunch: 1")
     for number in range(1, 5):
         job = train(account)
         if number > 1:
             log(account, "loaded", read=reads)
         if number < 4:
-            save(account, number)
+            save(account, number, arrives)
         job.enter("Failed", FailureReason="InternalServerError: We encountered an internal error.")
         step()
         if run.describe().state == "failed":
@@ -185,7 +190,8 @@ def test_a_stop_between_two_jobs_is_for_good(account, start):
     assert run_verb("stop", "run").stdout == "run has stopped.\n"
     step()
     assert (run.status().state, run.status().stop_reason, len(account.jobs)) == ("stopped", "user", 1)
-    assert run.can_resume()
+    assert run.can_resume() and run.status().attempts == 1
+    assert [listed.state for listed in list_runs()] == ["stopped"]
 
 
 def test_a_job_that_was_stopped_in_the_console_is_not_relaunched(account, start):
@@ -221,7 +227,7 @@ def test_a_run_waits_for_quota_that_other_jobs_use(account, start, later, tmp_pa
     with pytest.raises(NoSuchRunError):
         attach("run")
     start("relaunch: 3\nsagemaker: {ResourceConfig: {InstanceType: ml.m5.2xlarge}}")
-    assert "Waiting for quota that other jobs are using" in run_verb("status", "run").stdout
+    assert "up to 1d, as other jobs are using the quota 'ml.m5.2xlarge for" in run_verb("status", "run").stdout
     assert [(run.name, run.state) for run in list_runs()] == [("run", "pending"), ("other", "pending")]
     assert list(attach("run").logs()) == [] and attach("run").report().account.dollars is None
     with pytest.raises(UsageError, match="already exists"):
@@ -282,6 +288,7 @@ def test_restarts_and_stalls_are_notified_at_a_bounded_rate(account, start, hook
 
 @pytest.mark.parametrize(("answer", "said"), [(500, "status 500"), (302, "status 302"), (None, "did not answer")])
 def test_a_webhook_that_is_down_changes_nothing(account, start, hook, later, monkeypatch, answer, said):
+    monkeypatch.setattr(webhooks, "PAUSES", (0,))
     monkeypatch.setattr(webhooks, "TIMEOUT_SECONDS", 0.2 if answer is None else 60)
     run = start(f"{NOTIFY}relaunch: 3")
     hook.status = answer
@@ -378,7 +385,7 @@ def test_a_budget_needs_a_price_and_must_buy_something(account, start, tmp_path)
     assert json.loads(printed)["StoppingCondition"] == {"MaxRuntimeInSeconds": 6900}
     run = start("budget: 2")
     train(account).enter("MaxRuntimeExceeded")
-    assert run.wait().stop_reason == "budget"
+    assert run.wait().stop_reason == "budget" and "--set budget=" in run.diagnose().advice
 
 
 def test_a_training_plan_is_checked_and_used_but_never_bought(account, start):
@@ -396,3 +403,105 @@ def test_a_training_plan_is_checked_and_used_but_never_bought(account, start):
     start("training_plan: mine")
     plan = latest(account).request["ResourceConfig"]["TrainingPlanArn"]
     assert plan == "arn:aws:sagemaker:us-east-1:123456789012:training-plan/mine" and account.denied() == set()
+
+
+def test_a_run_that_never_got_a_job_is_listed_and_explained(account, start):
+    account.server.fail("CreateTrainingJob", Refusal("ResourceLimitExceeded", "in use"))
+    run = start("relaunch: 3")
+    run.stop()
+    assert [(listed.name, listed.state) for listed in list_runs()] == [("run", "stopped")]
+    assert run.diagnose().summary == "The run is stopped, and has had no job."
+    with pytest.raises(UsageError, match="never got a job"):
+        run.resume()
+
+
+def test_throttling_neither_ends_nor_restarts_the_wait_for_quota(account, start, later):
+    in_use = Refusal("ResourceLimitExceeded", "in use")
+    account.server.fail("CreateTrainingJob", in_use, THROTTLED, in_use)
+    start("max_pending: 10d\nrelaunch: {fallback: {nodes: 1}}")
+    for _ in range(2):
+        later(6 * 86400)
+        step()
+    assert latest(account).request["ResourceConfig"]["InstanceCount"] == 1
+
+
+def test_a_submit_that_failed_is_never_started_by_another(account, start, later):
+    account.submitter.statements.append(deny("s3:DeleteObject"))
+    account.server.fail("CreateTrainingJob", EXPIRED)
+    with pytest.raises(OrchestratorError, match="sign in again"):
+        start("relaunch: 3")
+    for _ in range(2):
+        later(500)
+        step()
+    assert (attach("run").status().verdict.cause, account.jobs) == ("launch-failed", {})
+
+
+def test_a_stop_that_overtakes_the_submit_still_ends_its_job(account, start, later, monkeypatch):
+    create = training.create_job
+
+    def slowly(*arguments):
+        later(100)
+        attach("run").stop()
+        create(*arguments)
+
+    monkeypatch.setattr(training, "create_job", slowly)
+    start("relaunch: 3")
+    assert latest(account).status == "Stopping"
+
+
+def test_stop_reaches_the_job_while_s3_is_down(account, start, monkeypatch):
+    start("budget: 5")
+
+    def down(*_):
+        raise AwsError("S3 is down", "unavailable")
+
+    monkeypatch.setattr(s3, "read_versioned", down)
+    with pytest.raises(OrchestratorError, match="could not be recorded"):
+        run_verb("stop", "run")
+    assert latest(account).status == "Stopping"
+
+
+@pytest.mark.parametrize(
+    ("text", "logged", "reason"),
+    [
+        ("ClientError: Use a type with more memory", "node-lost", "unknown"),
+        ("InternalServerError: x", "unknown", "internal-error"),
+    ],
+)
+def test_a_verdict_in_the_log_does_not_hide_a_better_reason(account, start, text, logged, reason):
+    run = start("relaunch: 3")
+    job = train(account)
+    log(account, "verdict", verdict=Verdict(logged, "it ended").to_dict(), restart=False)
+    job.enter("Failed", FailureReason=text)
+    assert run.status().jobs[0]["reason"] == reason
+
+
+def test_a_quota_of_zero_for_spot_goes_straight_to_the_fallback(account, start, later):
+    account.catalog.quotas["ml.g4dn.xlarge for spot training job usage"] = 0
+    with pytest.raises(OrchestratorError, match="the job needs 2"):
+        start("spot: true\nrelaunch: 3")
+    start("spot: true\nrelaunch: {fallback: {spot: false}}")
+    step()
+    assert latest(account).name == "run" and "EnableManagedSpotTraining" not in latest(account).request
+
+
+def test_a_stall_of_containers_that_are_gone_is_not_notified(account, start, hook, later):
+    start(f"{NOTIFY}spot: true")
+    job = train(account)
+    log(account, "notice", verdict=LOST.to_dict(), stalled_seconds=20, suspicious=True)
+    later(5)
+    job.enter("Interrupted")
+    train(account)
+    step()
+    assert hook.posts == []
+
+
+def test_a_client_that_will_not_be_able_to_notify_says_so_first_and_status_later(account, tmp_path, later):
+    account.runs_jobs = False
+    account.as_in_the_stack()
+    shown = run_verb("submit", write_job(tmp_path, NOTIFY, HEAD), "--name", "run", "-d")
+    assert "so export HOOK" in " ".join(shown.stderr.split())
+    train(account).enter("Completed")
+    step()
+    later(60)
+    assert attach("run").status().notes[0].startswith("its end has not been notified")

@@ -1,9 +1,11 @@
 """Real local runs that lose a node, reach their time limit, or are stopped. Their ranks need no torch."""
 
 import os
+import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from orchestrator import attach, list_runs, load_job, submit
@@ -89,3 +91,17 @@ def test_a_script_that_fails_is_not_relaunched(tmp_path):
     run = submit(load_job(write_job(tmp_path, "raise KeyError(1)", env=TORCHLESS, relaunch=3)), on="local")
     status = run.wait()
     assert (status.state, status.verdict.cause, len(status.jobs)) == ("failed", "user-exception", 1)
+
+
+def test_status_answers_while_the_nodes_of_a_killed_supervisor_are_still_saving(tmp_path):
+    script = "import signal, time; signal.signal(15, signal.SIG_IGN); print('training'); time.sleep(600)"
+    run = submit(load_job(write_job(tmp_path, script, env=TORCHLESS, relaunch=3)), on="local")
+    wait_for(lambda: any("[rank 0] training" in line.text for line in run.logs()))
+    (supervisor,) = (
+        one for one in psutil.Process().children() if run.name in str(one.cmdline()) and "machine" in one.cmdline()[2]
+    )
+    (agent,) = supervisor.children()
+    supervisor.send_signal(signal.SIGKILL)
+    assert (run.wait().state, len(run.status().jobs), agent.is_running()) == ("failed", 1, True)
+    run.stop()
+    wait_for(lambda: not leftovers())

@@ -81,7 +81,7 @@ class Job:
         self.spot = request.get("EnableManagedSpotTraining", False)
         self.fleet = account.dice.choice(fleet_choices(request["ResourceConfig"]))
         self.price = sum(PRICES[name] * count for name, count in self.fleet.items()) / 3600
-        self.pool_until = None
+        self.pool_until, self._waits = None, []
         self.lines = []
         self._enter("Starting" if self.spot else "Pending")
 
@@ -90,6 +90,8 @@ class Job:
         if "InstancePreferences" in resources and self.seconds:
             ((resources["SelectedInstanceType"], resources["SelectedInstanceCount"]),) = self.fleet.items()
         pool = {} if not self.pool_until else {"Status": "Available" if self.has_pool else "Terminated"}
+        if self.has_pool and self.clock.now < self.ended + 8:
+            pool = {"Status": "InUse"}
         times = {"CreationTime": _date(self.created), "LastModifiedTime": self.phases[-1]["StartTime"]}
         status = {
             "TrainingJobStatus": self.status,
@@ -104,18 +106,30 @@ class Job:
         return (self.pool_until or 0) > self.clock.now
 
     @property
+    def waits(self):
+        """The start and the end of each period without instances."""
+        return self._waits + ([(self.waiting_since, float("inf"))] if self.waiting_since else [])
+
+    @property
     def cost(self):
         return self.dollars + (self.pool_until - self.ended) * self.price if self.pool_until else self.dollars
 
     def stop(self, by):
         self.status, self.stopped_by, self.stopped_at = "Stopping", by, self.clock.now
-        self._enter("Stopping")
 
     def live(self):
         dice = self.account.dice
         ending = self._wait_for_instances() or self._train()
+        if self.stopped_by:
+            if not self.seconds and dice.random() < 0.3:  # it may go on starting for minutes
+                self._pass(dice.uniform(0, 400))
+                self._enter("Downloading")
+            self._enter("Stopping")
+            if dice.random() < 0.1:
+                ending, self.fields = "Failed", {"FailureReason": FAILURES["killed"]}
         if self.seconds and ending != "Failed":
             self._pass(dice.uniform(5, 200), is_billed=True)  # the grace, and the upload
+            self._enter("Uploading")
         if self.stopped_by and ending != "Failed":
             ending = "Stopped"
         self._enter(ending)
@@ -149,6 +163,7 @@ class Job:
         if is_short and not self.spot and dice.random() < 0.6:
             self.fate, self.fields = "capacity", {"FailureReason": "CapacityError: Unable to provision the capacity"}
             return "Failed"
+        self._waits.append((self.waiting_since, self.clock.now))
         self.waiting_since = None
         self._enter("Downloading")
         self._enter("Training")
@@ -185,11 +200,12 @@ class Job:
 
     def _save(self, work):
         self.account.saved_work, number = work, int(work)
-        files = {"last.pt": SavedFile(8, number, save=number)}
+        files = {"last.pt": SavedFile(8, number, save=number, key="last.pt")}
         manifest = Manifest(number, "last.pt", number, self.clock.now, files)
         key = checkpoint_prefix(self.request).split("/", 3)[3]
         for old in [name for name in self.account.objects if name.startswith(key)]:
             del self.account.objects[old]
+        self.account.put_object("", key + "last.pt", bytes(8))
         self.account.put_object("", key + manifest.key, json.dumps(manifest.to_dict()).encode())
 
     def _pass(self, seconds, is_billed=False):
