@@ -19,11 +19,17 @@ def create_job(aws: Aws, request: dict[str, Any]) -> None:
     The call has no idempotency token, so a retry may be refused because of the job that its own first try made: for
     its name, or for the quota that it uses. A nonce among the job's variables tells that job from someone else's.
     """
-    name = request["TrainingJobName"]
+    name, may_exist = request["TrainingJobName"], False
     try:
-        aws.client("sagemaker").create_training_job(**request)
+        for attempt in retrying():
+            with attempt:
+                try:
+                    aws.client("sagemaker").once("create_training_job", **request)
+                except AwsError as error:
+                    may_exist |= error.refusal is None
+                    raise
     except AwsError as error:
-        if error.kind in ("credentials", "denied"):
+        if error.kind in ("credentials", "denied") and not may_exist:
             raise
         variables = _variables_after(error, aws, name)
         if variables.get(NONCE_VARIABLE) == request["Environment"][NONCE_VARIABLE]:
@@ -35,7 +41,7 @@ def create_job(aws: Aws, request: dict[str, Any]) -> None:
         if "s3:ListBucket" in error.detail:  # the caller's own check of the inputs says nothing of the role's rights
             fix = "`orchestrator setup --data-bucket NAME...` names all the buckets that the stack's role may read"
             raise OrchestratorError(f"{error}; {fix}") from error
-        if error.kind in ("unavailable", "unreachable"):
+        if may_exist:  # even after a plain refusal, as a new job need not show at once
             raise _unknown_outcome(name, error) from error
         raise
 

@@ -172,7 +172,8 @@ class Schedule:
     def _on_stop(self, job):
         # It may get its instances between the decision and the call.
         waited = self._stored["jobs"][-1]["timed_out"] and self._had_waited(job, self.clock.now, 120)
-        self._expect(self._stop_recorded or waited, f"the healthy job {job.name} was stopped")
+        came_too_late = self._stored["end"] and len(self.account.jobs) == 1  # `submit` paused until it was given up
+        self._expect(self._stop_recorded or waited or came_too_late, f"the healthy job {job.name} was stopped")
 
     def _had_waited(self, job, at, slack):
         """Return whether the job had waited for max_pending at that time, or up to `slack` seconds before it."""
@@ -194,7 +195,12 @@ class Schedule:
         self._expect(cost <= (self.policy.budget or cost), f"${cost:.2f} is over the budget")
         self._expect(cost <= most_dollars(self.policy, PRICES), f"${cost:.2f} is more than the plan showed")
         # Without a limit to blame, or a person, the run must have finished.
-        is_excused = manifest.stop_requested or manifest.end.explanation or manifest.end.stop_reason == "budget"
+        is_excused = (
+            (manifest.end.verdict and manifest.end.verdict.cause == "launch-failed")
+            or manifest.stop_requested
+            or manifest.end.explanation
+            or manifest.end.stop_reason == "budget"
+        )
         is_excused = (
             is_excused or manifest.refusal or not (self.policy.times and jobs) or jobs[-1].stopped_by == "console"
         )

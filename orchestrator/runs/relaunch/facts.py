@@ -40,7 +40,7 @@ class FactFinder:
         self._backend = backend
         self._control = control
         self._ended: dict[str, Description] = {}
-        self._endings: dict[str, Ending] = {}
+        self._endings: dict[tuple[str, float | None], Ending] = {}
 
     def update(self, manifest: RunManifest) -> Facts:
         # Whoever created the next job may have died before saying so.
@@ -61,9 +61,10 @@ class FactFinder:
             # The stop never reached it, so one that comes now is a person's.
             is_void = record.timed_out and began - record.timed_out > CLAIM_SECONDS and not is_stopping(job)
             return Facts(manifest.with_last_job(timed_out=None) if is_void else manifest, job)
-        if record.name not in self._endings:
-            self._endings[record.name] = self._ending(manifest, job)
-        return Facts(manifest.with_last_job(ending=self._endings[record.name]), None)
+        # Another decider may have recorded its stop since the manifest was read, and then this is asked again.
+        if (key := (record.name, record.timed_out)) not in self._endings:
+            self._endings[key] = self._ending(manifest, job)
+        return Facts(manifest.with_last_job(ending=self._endings[key]), None)
 
     def describe(self, name: str) -> Description | None:
         """Describe a job, or return None if the backend does not know it."""
