@@ -1,4 +1,4 @@
-"""Real local runs that lose a node, reach their time limit, or are stopped. Their ranks need no torch."""
+"""Real local runs that lose a node, reach their time limit, or are stopped."""
 
 import os
 import signal
@@ -11,6 +11,7 @@ import pytest
 from orchestrator import attach, list_runs, load_job, submit
 from orchestrator.backends.machine.folder import RunFolder
 from tests.support.command import COMMAND, leftovers, orchestrator_json, write_job
+from tests.support.docker import base_image
 from tests.support.hosts import wait_for
 from tests.support.interruptions import TORCHLESS
 from tests.support.webhook import TOKEN
@@ -38,16 +39,18 @@ def has_uploaded(name):
     return RunFolder.find(name) and any(event.kind == "uploaded" for event in attach(name).events())
 
 
-@pytest.mark.parametrize("sync", ["agent", "sagemaker"])
-@pytest.mark.thorough(brief=1)
-def test_a_detached_run_outlives_its_node_and_says_so(tmp_path, webhook, monkeypatch, sync):
+@pytest.mark.parametrize(("on", "sync"), [("local", "sagemaker"), ("compose", "agent"), ("local", "agent")])
+@pytest.mark.thorough(brief=2)
+@pytest.mark.timeout(600)
+def test_a_detached_run_outlives_its_node_and_says_so(tmp_path, webhook, monkeypatch, on, sync):
     monkeypatch.setenv("HOOK", webhook.address)
     keys = {"notify": ["webhook:HOOK", "sns"], "secrets": {"HOOK": "ssm:/hook"}, "budget": 5, "relaunch": 1}
-    job = write_job(tmp_path, SCRIPT, nodes=2, env=TORCHLESS, checkpoints={"sync": sync}, **keys)
-    orchestrator_json("submit", job, "--on", "local", "--name", "run", "-d")
-    wait_for(lambda: has_uploaded("run"))
+    keys |= {"env": TORCHLESS} if on == "local" else {"image": base_image()}
+    job = write_job(tmp_path, SCRIPT, nodes=2, checkpoints={"sync": sync}, **keys)
+    orchestrator_json("submit", job, "--on", on, "--name", "run", "-d")
+    wait_for(lambda: has_uploaded("run"), 200)
     RunFolder.named("run").order("kill", host="algo-2")
-    wait_for(lambda: len(webhook.posts) == 2, 120)
+    wait_for(lambda: len(webhook.posts) == 2, 200)
 
     run = attach("run")
     status = run.wait()
@@ -58,7 +61,7 @@ def test_a_detached_run_outlives_its_node_and_says_so(tmp_path, webhook, monkeyp
         ("running", True),
         ("completed", False),
     ]
-    assert [listed.name for listed in list_runs("local")] == ["run"]
+    assert [listed.name for listed in list_runs(on)] == ["run"]
     assert "earlier/job1/model" in run.download(tmp_path / "out")[0]
     assert (tmp_path / "out/model/model.txt").read_text() == "step 7"
     assert (tmp_path / "out/earlier/job1/model/best.txt").read_text() == "early"
