@@ -11,6 +11,7 @@ from orchestrator.aws.clients import Aws
 from orchestrator.aws.stack import describe_stack, stack_outputs
 from orchestrator.cli.output import Output
 from orchestrator.contract.errors import OrchestratorError, UsageError
+from orchestrator.doctor import readiness
 from tests.support.jobs import write_job
 from tests.support.stack import empty_account, run_verb  # noqa: F401
 
@@ -120,6 +121,8 @@ def test_the_supervisor_is_deployed_with_its_code_and_kept_current(account, monk
     rules = account.client("events").list_rules()["Rules"]
     assert sorted(rule.get("ScheduleExpression") or "event" for rule in rules) == ["event", "rate(5 minutes)"]
     assert "up to date" in run_verb("setup").stdout
+
+    monkeypatch.setattr(readiness, "docker_problem", lambda **_: "not needed here")
 
     def doctor():
         checks = json.loads(run_verb("doctor", "--json").stdout)
