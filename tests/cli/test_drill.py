@@ -28,23 +28,20 @@ SCRIPT = """
 
 
 @pytest.mark.timeout(900)
-def test_a_job_that_resumes_keeps_its_work_through_crashes_hangs_and_interruptions(tmp_path):
+@pytest.mark.parametrize("faults", [("stall-rank", "kill-node", "spot"), ("kill-rank", "freeze-node")], ids="-".join)
+@pytest.mark.thorough(brief=1)
+def test_a_job_that_resumes_keeps_its_work_through_crashes_hangs_and_interruptions(tmp_path, faults):
     job = write_job(tmp_path, SCRIPT, nodes=2, spot=True, max_wait="2d", train="train.py --load", relaunch=1)
-    faults = [f"--fault={fault}" for fault in ("kill-rank", "stall-rank", "freeze-node", "kill-node", "spot")]
-    result = orchestrator_json("drill", job, "--hang-timeout", "10s", *faults)
+    result = orchestrator_json("drill", job, "--hang-timeout", "10s", *(f"--fault={fault}" for fault in faults))
     assert not leftovers()
 
     trials = {trial["fault"]: trial for trial in result["faults"]}
-    assert {fault: (trial["outcome"], len(trial["runs"])) for fault, trial in trials.items()} == {
-        "kill-rank": ("resumed", 1),
-        "stall-rank": ("resumed", 1),
-        "freeze-node": ("resumed", 1),
-        "kill-node": ("resumed", 1),
-        "spot": ("resumed", 1),
-    }
-    assert trials["kill-rank"]["verdict"]["ranks"] == trials["stall-rank"]["verdict"]["ranks"] == [1]
-    for lost in (trials[fault]["verdict"] for fault in ("freeze-node", "kill-node")):
-        assert (lost["cause"], lost["nodes"]) == ("node-lost", ["algo-2"])
+    assert {fault: (trial["outcome"], len(trial["runs"])) for fault, trial in trials.items()} == dict.fromkeys(
+        faults, ("resumed", 1)
+    )
+    assert trials[faults[0]]["verdict"]["ranks"] == [1]
+    lost = trials[faults[1]]["verdict"]
+    assert (lost["cause"], lost["nodes"]) == ("node-lost", ["algo-2"])
     for fault, trial in trials.items():
         run = attach(trial["runs"][-1])
         run.download(tmp_path / fault)

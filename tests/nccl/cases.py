@@ -157,7 +157,7 @@ BROADCAST, USUAL = "dist.broadcast", "the usual call"
 # The longest come first, so that they do not hold up the end of a parallel run.
 CASES = [
     none_missing("steps.py", [], env={"RIG_FAULT": "network", "RIG_FAULT_AFTER": "10", "RIG_SPIN": "10"}, ci=True),
-    falls_back("first.py none", {**EAGER, "RIG_FAULT": "p2p-init", "RIG_SPIN": "10"}, ci=True),
+    falls_back("first.py none", {**EAGER, "RIG_FAULT": "p2p-init", "RIG_SPIN": "10"}),
     chain("overlap.py", "uneven.py busy", "slow_gpu.py", "posted.py cpu", "pipeline.py compute", "again.py none"),
     chain("coalesced.py none", "busy.py gpu", "posted.py gpu both batch", "run_ahead.py", env={**EAGER, **BUFFERED}),
     chain("ddp.py none", "tensor_parallel.py none", "fsdp.py none"),

@@ -49,6 +49,7 @@ def test_lightning_that_keeps_two_is_killed_just_after_a_save(run):
     assert saves_on(job.leader) == ["step=20.ckpt", "step=40.ckpt", "step=50.ckpt"]
 
 
+@pytest.mark.thorough(brief=0)  # CI runs Accelerate below Transformers
 def test_accelerate_that_keeps_one_loses_rank_0_while_rank_1_saves_and_then_hangs(run):
     job = run("accelerate", 1, "0:30:kill", "1:36:hang", hang_timeout=10)
     assert resumed_steps(job) == [0, 20, 30]

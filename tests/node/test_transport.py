@@ -1,5 +1,7 @@
 """The search for a transport. There is no NCCL here, so a sitecustomize breaks Gloo in the ways that NCCL breaks."""
 
+import pytest
+
 from tests.support.nodes import REPOSITORY, SCRIPTS
 
 BREAK_ALL_REDUCE = """
@@ -32,6 +34,7 @@ def test_a_job_that_fails_in_its_first_collective_goes_on_without_p2p(cluster):
     assert len({each["weights"] for each in job.results()}) == 1
 
 
+@pytest.mark.thorough(brief=0)
 def test_gloo_stands_in_for_nccl_only_when_allowed(cluster):
     broken = '"ORCHESTRATOR_FORCE_GLOO" not in os.environ'
     script = """

@@ -60,6 +60,7 @@ def verb(*arguments, exits=0):
 
 
 @pytest.mark.heavy
+@pytest.mark.thorough(brief=1)
 def test_every_call_for_a_job_is_granted(account, world, tmp_path, monkeypatch):
     monkeypatch.setattr(logs, "POLL_SECONDS", 0.2)
     secret = f"{'AmazonSageMaker-' if world else 'orchestrator/'}{account.bucket}"

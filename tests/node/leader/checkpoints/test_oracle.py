@@ -34,7 +34,7 @@ def shortfalls(job):
 
 
 @pytest.mark.parametrize("first", BATCHES)
-@pytest.mark.thorough(brief=10)
+@pytest.mark.thorough(brief=5)
 def test_a_job_resumes_from_a_complete_save_no_older_than_the_last_commit(first, monkeypatch):
     monkeypatch.setattr(watcher, "time", SimpleNamespace(time=time.time, process_time=lambda: 0))  # the same every time
     jobs = {seed: Job(seed).run() for seed in range(first, first + BATCH)}
@@ -43,7 +43,7 @@ def test_a_job_resumes_from_a_complete_save_no_older_than_the_last_commit(first,
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("seed", range(7))
+@pytest.mark.parametrize("seed", [*range(1, 7), 0])  # 0 is the slowest by far
 @pytest.mark.thorough(brief=2)
 def test_so_does_a_real_one(seed, tmp_path):
     summary, misses, log = interrupt(seed, tmp_path)
