@@ -13,7 +13,7 @@ class Webhook(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.address = f"http://127.0.0.1:{self.server_port}/services/{TOKEN}"
-        self.posts = []
+        self.posts, self.refused = [], 0
         self.status = 200  # None for no answer until it is closed
         self.closed = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -27,12 +27,14 @@ class Webhook(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.server.status is None:
+        status = self.server.status
+        self.server.refused += status != 200
+        if status is None:
             self.server.closed.wait()
             return
-        if self.server.status == 200:
+        if status == 200:
             self.server.posts.append(body)
-        self.send_response(self.server.status, self.path)
+        self.send_response(status, self.path)
         self.send_header("Location", self.path)
         self.end_headers()
 

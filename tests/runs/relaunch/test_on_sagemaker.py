@@ -19,6 +19,7 @@ from orchestrator.runs.relaunch import webhook as webhooks
 from tests.support.aws.policies import deny
 from tests.support.aws.server import EXPIRED, THROTTLED, Refusal
 from tests.support.aws.training import split
+from tests.support.hosts import wait_for
 from tests.support.jobs import write_job
 from tests.support.stack import run_verb
 from tests.support.webhook import TOKEN
@@ -273,7 +274,7 @@ def test_restarts_and_stalls_are_notified_at_a_bounded_rate(account, start, hook
     step()
     assert hook.posts == []
     later(1)
-    log(account, "notice", verdict=stall, stalled_seconds=60, suspicious=True)
+    log(account, "notice", verdict=stall, stalled_seconds=7200, suspicious=True)
     for _ in range(3):
         later(1)
         step()
@@ -281,7 +282,7 @@ def test_restarts_and_stalls_are_notified_at_a_bounded_rate(account, start, hook
     later(900)
     step(), step()
     assert [post["text"].split("\n")[0] for post in hook.posts] == [
-        "run has been stalled for 1m1s.",
+        "run has been stalled for 2h.",
         "run restarted its ranks 3 times, on the same instances.",
     ]
 
@@ -299,6 +300,7 @@ def test_a_webhook_that_is_down_changes_nothing(account, start, hook, later, mon
     assert status.state == "completed" and said in status.notes[-1] and TOKEN not in repr(status)
 
     monkeypatch.setattr(webhooks, "TIMEOUT_SECONDS", 60)
+    wait_for(lambda: hook.refused >= 2)  # a request that timed out may still be on its way
     hook.status = 200
     later(outbox.RETRY_SECONDS)
     step()
