@@ -27,6 +27,9 @@ COPY ${REQUIREMENTS_FOLDER} /opt/orchestrator/requirements
 RUN cd /opt/orchestrator/requirements \
     && if ! grep -Eq '^[[:space:]]*[^#[:space:]]' "./${REQUIREMENTS_FILE}"; then \
         echo "no requirements"; \
+    elif [ -f install_project.py ]; then \
+        PIP_NO_CACHE_DIR=1 UV_NO_CACHE=1 \
+            python3 install_project.py "./${REQUIREMENTS_FILE}" --without-project --keep-build-tools; \
     elif ! python3 -c "import pip" 2>/dev/null && command -v uv; then \
         uv pip install --no-cache --python "$(command -v python3)" -r "./${REQUIREMENTS_FILE}"; \
     else \

@@ -172,6 +172,7 @@ Resources:
             Action:
               - sagemaker:AddTags
               - sagemaker:CreateTrainingJob
+              - sagemaker:DeleteTrainingJob
               - sagemaker:DescribeTrainingJob
               - sagemaker:StopTrainingJob
               - sagemaker:UpdateTrainingJob  # to release a warm pool
@@ -206,10 +207,12 @@ Resources:
             Resource:
               - !Sub ${Bucket.Arn}/orchestrator/checkpoints/*
               - !Sub ${Bucket.Arn}/orchestrator/staged/*
-          - Sid: DropHalfACopy  # of a checkpoint that its running job pruned while `submit --from` copied it
+          - Sid: RemoveRuns  # and half a copy of a checkpoint that its job pruned while `submit --from` copied it
             Effect: Allow
             Action: s3:DeleteObject
-            Resource: !Sub ${Bucket.Arn}/orchestrator/checkpoints/*
+            Resource:
+              - !Sub ${Bucket.Arn}/orchestrator/checkpoints/*
+              - !Sub ${Bucket.Arn}/orchestrator/runs/*
           - Sid: KeepManifests
             Effect: Allow
             Action: [s3:DeleteObject, s3:PutObject]
@@ -256,6 +259,7 @@ Resources:
               - ecr:GetAuthorizationToken
               - pricing:GetProducts
               - sagemaker:ListTrainingJobs
+              - sagemaker:Search  # describes a hundred jobs in one call
               - servicequotas:ListAWSDefaultServiceQuotas
               - servicequotas:ListServiceQuotas
               - sts:GetCallerIdentity

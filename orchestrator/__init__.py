@@ -11,20 +11,26 @@ if TYPE_CHECKING:
     from orchestrator.contract.errors import NoSuchRunError, OrchestratorError, UsageError
     from orchestrator.doctor.running import doctor_job
     from orchestrator.job.loading import load_job
-    from orchestrator.runs.api import attach, diagnose, list_runs, submit
+    from orchestrator.runs.api import attach, attach_sweep, compare, diagnose, list_runs, rm, submit, sweep
+    from orchestrator.runs.experiments.sweep import Sweep
     from orchestrator.runs.run import Run
 
 __all__ = [
     "NoSuchRunError",
     "OrchestratorError",
     "Run",
+    "Sweep",
     "UsageError",
     "attach",
+    "attach_sweep",
+    "compare",
     "diagnose",
     "doctor_job",
     "list_runs",
     "load_job",
+    "rm",
     "submit",
+    "sweep",
 ]
 
 _MODULES = {
@@ -33,6 +39,11 @@ _MODULES = {
     "attach": "runs.api",
     "list_runs": "runs.api",
     "diagnose": "runs.api",
+    "sweep": "runs.api",
+    "attach_sweep": "runs.api",
+    "compare": "runs.api",
+    "rm": "runs.api",
+    "Sweep": "runs.experiments.sweep",
     "doctor_job": "doctor.running",
     "Run": "runs.run",
     "OrchestratorError": "contract.errors",

@@ -1,4 +1,4 @@
-"""boto3 clients that retry, page, limit the rate of log calls, and fail with an AwsError.
+"""boto3 clients that retry, page, keep to AWS's rates, and fail with an AwsError.
 
 botocore's own retries are off. They draw on a quota for each client, which 16 parallel uploads use up in under a second
 of server errors, and which an outage can leave empty for the call that stops a job. Its paginators would then not
@@ -22,6 +22,8 @@ from orchestrator.contract.errors import UsageError
 PARALLEL_CALLS = 16
 # The lowest account-wide quotas of any region.
 LOG_CALLS_PER_SECOND = {"filter_log_events": 5, "get_log_events": 10, "describe_log_streams": 25}
+TRAINING_CALLS_PER_SECOND = {"create_training_job": 1, "stop_training_job": 1, "delete_training_job": 1}
+TRAINING_CALLS_PER_SECOND |= {"describe_training_job": 5}
 
 _ATTEMPTS = {"throttled": 12, "unavailable": 6, "unreachable": 3}
 _NEXT_PAGE = {"NextToken": "NextToken", "nextToken": "nextToken", "NextContinuationToken": "ContinuationToken"}
@@ -92,7 +94,8 @@ class Client:
         """Call without retries, for a caller that is itself inside `retrying`."""
         service = self.meta.service_model.signing_name
         action = f"{service}:{self.meta.method_to_api_mapping[method]}"
-        with _LOG_LIMITERS[method].turn() if method in _LOG_LIMITERS else nullcontext(), explained(action):
+        limiter = _LOG_LIMITERS.get(method) or _TRAINING_LIMITERS.get(method)
+        with limiter.turn() if limiter else nullcontext(), explained(action):
             return getattr(self._client, method)(**parameters)
 
     def _call(self, method: str, **parameters: Any) -> Any:
@@ -131,10 +134,10 @@ def _out_of_attempts(state: tenacity.RetryCallState) -> bool:
 
 
 class _RateLimiter:
-    """Spaces calls evenly, and so that no second holds too many however long each takes to arrive."""
+    """Delays calls so that no second holds too many, however long each takes to arrive."""
 
-    def __init__(self, per_second: int) -> None:
-        self._gap = 1 / per_second
+    def __init__(self, per_second: int, *, evenly: bool) -> None:
+        self._gap = 1 / per_second if evenly else 0
         self._started = float("-inf")
         self._ended = deque([self._started] * per_second, maxlen=per_second)
         self._lock = threading.Lock()
@@ -151,4 +154,5 @@ class _RateLimiter:
 
 
 # Shared by all clients of this process, as the quotas are the account's.
-_LOG_LIMITERS = {method: _RateLimiter(rate) for method, rate in LOG_CALLS_PER_SECOND.items()}
+_LOG_LIMITERS = {method: _RateLimiter(rate, evenly=True) for method, rate in LOG_CALLS_PER_SECOND.items()}
+_TRAINING_LIMITERS = {method: _RateLimiter(rate, evenly=False) for method, rate in TRAINING_CALLS_PER_SECOND.items()}

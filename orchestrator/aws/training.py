@@ -1,7 +1,7 @@
-"""Creating, describing, listing and stopping SageMaker training jobs."""
+"""Creating, describing, listing, stopping and deleting SageMaker training jobs."""
 
 import time
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from orchestrator.aws.clients import Aws, retrying
@@ -58,10 +58,32 @@ def describe_job(aws: Aws, name: str) -> dict[str, Any]:
     )
 
 
-def list_jobs(aws: Aws, limit: int) -> list[dict[str, Any]]:
-    """Return the summaries of the region's jobs, newest first."""
-    query = {"SortBy": "CreationTime", "SortOrder": "Descending", "MaxResults": max(1, min(limit, 100))}
-    return list(islice(aws.client("sagemaker").items("list_training_jobs", "TrainingJobSummaries", **query), limit))
+def list_jobs(aws: Aws, since: float = 0, containing: str = "") -> Iterator[dict[str, Any]]:
+    """Yield the summaries of the region's jobs, newest first."""
+    query = {"SortBy": "CreationTime", "SortOrder": "Descending", "MaxResults": 100}
+    query |= {"CreationTimeAfter": int(since)} if since > 0 else {}
+    query |= {"NameContains": containing} if containing else {}
+    return aws.client("sagemaker").items("list_training_jobs", "TrainingJobSummaries", **query)
+
+
+def search_jobs(aws: Aws, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Yield the descriptions of these jobs, a hundred for each call. Search lags, so one may be missing or stale."""
+    for start in range(0, len(names), 100):
+        batch = names[start : start + 100]
+        # A filter's value holds 1,024 characters.
+        values = [",".join(batch[index : index + 16]) for index in range(0, len(batch), 16)]
+        filters = [{"Name": "TrainingJobName", "Operator": "In", "Value": value} for value in values]
+        query = {"Resource": "TrainingJob", "SearchExpression": {"Filters": filters, "Operator": "Or"}}
+        results = aws.client("sagemaker").items("search", "Results", MaxResults=100, **query)
+        yield from (result["TrainingJob"] for result in results)
+
+
+def delete_job(aws: Aws, name: str) -> None:
+    try:
+        aws.client("sagemaker").delete_training_job(TrainingJobName=name)
+    except AwsError as error:
+        if not _is_not_found(error):
+            raise
 
 
 def stop_job(aws: Aws, name: str) -> None:

@@ -50,6 +50,8 @@ class Description:
     request: dict[str, Any] = field(default_factory=dict)  # as much of it as the backend gives back
     warnings: list[str] = field(default_factory=list)
     checkpoint_location: str | None = None  # an S3 prefix or a folder; None if checkpoints stay on the nodes
+    tensorboard_location: str | None = None  # likewise
+    final_metrics: dict[str, float] | None = None  # the last finite values of an ended job, if the backend read them
     stop_began: bool = False  # SageMaker has set out to stop it, which its phases may show late or not at all
     # These two are never a backend's. A run that has a manifest is described with its jobs, oldest first.
     jobs: "list[Description] | None" = None
@@ -72,6 +74,16 @@ class Tail:
     count: int
     shows: Callable[[str], bool]
     without: str = ""  # a backend may leave out the lines that hold this text
+
+
+@dataclass(frozen=True)
+class Place:
+    """A folder or an S3 prefix in which a run has files."""
+
+    location: str
+    files: int = 0
+    bytes: int = 0
+    why_kept: str | None = None  # it may not be the run's alone, so `rm` leaves it
 
 
 ReviewCode = Literal["price-unread", "quota-unread", "quota-missing"]
@@ -166,8 +178,11 @@ class Backend(Protocol):
     def describe(self, name: str) -> Description:
         """Return the current state of the job of this name."""
 
-    def runs(self, limit: int) -> list[Description]:
-        """List the backend's jobs, newest first."""
+    def runs(self, since: float = 0, containing: str = "") -> Iterator[Description]:
+        """Yield the backend's jobs, newest first. It may leave out older ones, and names that lack this text."""
+
+    def prefetch(self, names: Sequence[str]) -> dict[str, Description]:
+        """Describe many jobs in few calls, as far as that is possible, and remember the ended ones for `describe`."""
 
     def logs(
         self,
@@ -202,11 +217,17 @@ class Backend(Protocol):
     def find_manifest(self, run: str) -> str | None:
         """Return the location of the manifest of a run that has no job by its name, if it has one."""
 
-    def manifests(self, since: float) -> list[str]:
-        """Return the locations of the manifests that have changed since then, as far as this machine can find them."""
+    def manifests(self) -> dict[str, float]:
+        """Return when each manifest last changed, by its location, as far as this machine can find them."""
 
-    def read_staged(self, name: str, channel: str, file: str) -> bytes:
-        """Read a small file that was uploaded for the job."""
+    def read_staged(self, request: Mapping[str, Any], channel: str, file: str) -> bytes:
+        """Read a small file that was uploaded for this request."""
+
+    def places(self, run: Description, jobs: Sequence[str]) -> list[Place]:
+        """Return where an ended run and these jobs of it have files."""
+
+    def remove(self, places: Sequence[Place], jobs: Sequence[str]) -> list[str]:
+        """Delete the files in these places and then the ended jobs themselves, and return notes on what remains."""
 
     def checkpoints(self, name: str) -> dict[str, float]:
         """Return when each file reached the job's checkpoint store, by its name below the prefix."""

@@ -18,12 +18,16 @@ _QUIET_SECONDS = 30  # between frames that are not drawn over each other, unless
 
 
 def show_brief(out: Output, report: Report) -> None:
-    show_status(out, report.status)
+    show_status(out, report.status, with_record=True)
     sparks = _SPARKS if out.console.encoding.startswith("utf") else _ASCII_SPARKS
     metrics: list[list[Part]] = [
-        [name, (sparkline(series, 40, series.low, series.high, sparks), "cyan"), units.number(series.last)]
+        [
+            name,
+            (sparkline(series, 40, series.low, series.high, sparks) if series.points else "", "cyan"),
+            units.number(series.last),
+        ]
         for name, series in report.metrics.items()
-        if series.points
+        if series.samples
     ]
     if metrics:
         out.say()

@@ -3,18 +3,40 @@
 import importlib
 import io
 import os
-import pkgutil
 import signal
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from orchestrator.cli import verbs
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.loglines import plain_text
 
 DEBUG_VARIABLE = "ORCHESTRATOR_DEBUG"
+
+# The verbs by task, as `--help` shows them. The first need no heading.
+TASKS = {
+    "": ("init", "submit", "download"),
+    "Test a job, and the account": ("drill", "doctor"),
+    "Follow a run": ("status", "logs", "stop"),
+    "After a failure": ("diagnose", "resume", "report"),
+    "Experiments": ("sweep", "compare", "list", "rm"),
+    "Set-up, images and other tools": ("setup", "push", "schema", "agent"),
+}
+
+
+class _VerbsByTask(TyperGroup):
+    """Lists the verbs in groups."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        formatter.write("\nCommands:\n")
+        for task, names in TASKS.items():
+            formatter.write(f" \n {task}:\n" if task else "")  # indented, so that they read as one section
+            for name in names:
+                formatter.write(f"  {name:{width}}  {self.commands[name].short_help}\n")
 
 
 def main() -> None:
@@ -34,6 +56,7 @@ def main() -> None:
 def build_app(wanted: list[str]) -> typer.Typer:
     """Build the command with only the wanted verb imported, or with all of them when it is not a verb."""
     app = typer.Typer(
+        cls=_VerbsByTask,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -41,7 +64,7 @@ def build_app(wanted: list[str]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_options)
-    names = [module.name for module in pkgutil.iter_modules(verbs.__path__)]
+    names = [name for names in TASKS.values() for name in names]
     for name in [name for name in wanted if name in names] or names:
         command = importlib.import_module(f"{verbs.__name__}.{name}").command
         app.command(name, short_help=(command.__doc__ or "").partition("\n")[0])(command)

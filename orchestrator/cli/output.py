@@ -66,11 +66,16 @@ class Output:
 
     def confirm(self, question: str) -> bool:
         """Ask a yes-or-no question. Return True without asking when nobody is at a terminal to answer."""
-        if not (sys.stdin and sys.stdin.isatty()):
-            return True
+        return not (sys.stdin and sys.stdin.isatty()) or self.ask(question)
+
+    def ask(self, question: str) -> bool:
+        """Ask a yes-or-no question, to which no answer means no."""
         # Typer's own prompt would turn Ctrl-C into exit code 1.
         print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-        return sys.stdin.readline().strip().lower() in ("y", "yes")
+        answer = sys.stdin.readline() if sys.stdin else ""
+        if not (answer and sys.stdin.isatty()):  # nothing has ended the line
+            print(file=sys.stderr)
+        return answer.strip().lower() in ("y", "yes")
 
     @contextmanager
     def progress(self) -> Iterator["Progress"]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from orchestrator.cli.output import Output
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.layout import OWN_CHANNELS
 from orchestrator.contract.relaunch import MAX_JOBS
@@ -12,7 +11,7 @@ from orchestrator.runs.launch import Launch
 from orchestrator.runs.relaunch.spending import dearest_price, max_runtime, runtime_is_per_job
 
 
-def show_plan(out: Output, launch: Launch, dollars_per_hour: float | None) -> None:
+def plan_rows(launch: Launch, dollars_per_hour: float | None) -> dict[str, str | None]:
     request, policy = launch.submission.request, launch.submission.policy
     seconds = request["StoppingCondition"]["MaxRuntimeInSeconds"]
     inputs = {
@@ -24,7 +23,7 @@ def show_plan(out: Output, launch: Launch, dollars_per_hour: float | None) -> No
     if dollars_per_hour is not None:
         price = f"${dollars_per_hour:,.2f} an hour on demand, ${dollars_per_hour * seconds / 3600:,.2f} at the limit"
         price += "; spot costs less" if request.get("EnableManagedSpotTraining") else ""
-    rows = {
+    return {
         "run": request["TrainingJobName"],
         "nodes": describe_instances(request),
         "training plan": request["ResourceConfig"].get("TrainingPlanArn"),
@@ -32,12 +31,11 @@ def show_plan(out: Output, launch: Launch, dollars_per_hour: float | None) -> No
         "role": request["RoleArn"],
         **inputs,
         "results": request["OutputDataConfig"]["S3OutputPath"],
-        **(_policy_rows(policy, launch.manifest.prices if launch.manifest else {}) if policy else {}),
+        **(_policy_rows(policy, launch.prices) if policy else {}),
         "time limit": format_duration(seconds) + (_time_limit_note(policy, seconds) if policy else ""),
         "price": price,
         "at most": _most(most, policy),
     }
-    out.table([[(label, "dim"), value] for label, value in rows.items() if value])
 
 
 def _policy_rows(policy: RunPolicy, prices: Mapping[str, float]) -> dict[str, str]:

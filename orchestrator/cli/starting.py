@@ -1,7 +1,9 @@
-"""What `submit` and `resume` share: show the plan, confirm, start, follow, and sum up."""
+"""What the verbs that start a run share: show the plan, confirm, start, follow, and sum up."""
 
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
@@ -11,19 +13,25 @@ from orchestrator.cli.logview import show_line
 from orchestrator.cli.output import Output
 from orchestrator.cli.summary import show_next_commands, show_status
 from orchestrator.contract.durations import format_duration
-from orchestrator.contract.errors import OrchestratorError
+from orchestrator.contract.errors import NoSuchRunError, OrchestratorError
 from orchestrator.contract.events import Event
+from orchestrator.contract.relaunch import NONCE_VARIABLE, variable_of
 from orchestrator.contract.state import RunState
+from orchestrator.runs.cancelling import Cancelled, on_cancel
 from orchestrator.runs.launch import Launch
+from orchestrator.runs.lookup import find_run
 from orchestrator.runs.run import Run
 from orchestrator.runs.status import current_status
 
-_INTERRUPTED = 130
+if TYPE_CHECKING:
+    from orchestrator.runs.experiments.launch import SweepLaunch
+
+INTERRUPTED = 130
 
 
-def review(out: Output, launch: Launch) -> Review:
+def review(out: Output, launch: "Launch | SweepLaunch") -> Review:
     """Run the checks that come before any money is spent, and show their warnings."""
-    for warning in launch.submission.warnings:
+    for warning in launch.warnings:
         out.warn(warning)
     if launch.on == "sagemaker":  # the quotas are thousands, and can only be listed
         out.note(("Checking the bucket, inputs, image and quotas", "dim"))
@@ -33,39 +41,59 @@ def review(out: Output, launch: Launch) -> Review:
     return outcome
 
 
-def start_and_follow(out: Output, launch: Launch, *, detach: bool, yes: bool) -> NoReturn:
-    """Start the run, follow it unless detached, and exit with its code."""
-    outcome = review(out, launch)
-    if launch.on == "sagemaker":
-        from orchestrator.cli.plan import show_plan  # it imports botocore, which is slow
+def confirm(out: Output, plan: Mapping[str, str | None], unwatched: str | None, *, detach: bool, yes: bool) -> None:
+    """Show what is about to be paid for, and raise unless the user agrees."""
+    out.table([[(label, "dim"), value] for label, value in plan.items() if value])
+    if unwatched:
+        out.warn(f"nobody will be watching: {unwatched}" if detach else unwatched)
+    if not (yes or out.confirm("Start it?")):
+        raise OrchestratorError("nothing was started")
 
-        show_plan(out, launch, outcome.dollars_per_hour)
-        if outcome.unwatched:
-            out.warn(f"nobody will be watching: {outcome.unwatched}" if detach else outcome.unwatched)
-        if not (yes or out.confirm("Start it?")):
-            raise OrchestratorError("nothing was started")
+
+def start_and_follow(out: Output, launch: Launch, *, detach: bool, yes: bool, stop_on_cancel: bool) -> NoReturn:
+    """Start the run, follow it unless detached, and exit with its code."""
+    outcome, name = review(out, launch), launch.submission.name
+    if launch.on == "sagemaker":
+        from orchestrator.cli.plan import plan_rows  # it imports botocore, which is slow
+
+        confirm(out, plan_rows(launch, outcome.dollars_per_hour), outcome.unwatched, detach=detach, yes=yes)
     with out.progress() as progress:
         launch.stage(progress)
+    printer = None
     try:
-        run = Run.of(launch.start(detach=detach))
-    except KeyboardInterrupt:
-        name = launch.submission.name
-        out.warn(f"{name} may have started; `orchestrator status {name}` tells, and `orchestrator stop {name}` ends it")
-        raise
-    printer = _RunPrinter(out, run, outcome.unwatched)
-    try:
-        resumed = f", from the checkpoints of {launch.origin.name}" if launch.origin else ""
-        out.say("Started ", (run.name, "bold"), f" on {run.on}{resumed}")
-        if detach:
-            _summarise_and_exit(out, run, RunState(), exit_code=0)
-        printer.follow()
-    except KeyboardInterrupt:
-        printer.leave()
-        _summarise_and_exit(out, run, printer.state, _INTERRUPTED)
+        with on_cancel(partial(_stop, launch) if stop_on_cancel else None):
+            printer = _RunPrinter(out, run := Run.of(launch.start(detach=detach)), outcome.unwatched)
+            resumed = f", from the checkpoints of {launch.origin.name}" if launch.origin else ""
+            out.say("Started ", (run.name, "bold"), f" on {run.on}{resumed}")
+            if detach:
+                _summarise_and_exit(out, run, RunState(), exit_code=0)
+            printer.follow()
+    except KeyboardInterrupt as interrupt:
+        if not printer:
+            out.warn(
+                f"{name} may have started; `orchestrator status {name}` tells, and `orchestrator stop {name}` ends it"
+            )
+            raise
+        if isinstance(interrupt, Cancelled):
+            out.warn(f"cancelled, so {name} was told to stop; its script has 100 s to save")
+        if not isinstance(interrupt, Cancelled) or run.on != "sagemaker":
+            printer.leave()
+        _summarise_and_exit(out, run, printer.state, INTERRUPTED)
     except (OrchestratorError, OSError):
-        _warn_still_billing(out, run, outcome.unwatched)
+        if printer:
+            _warn_still_billing(out, run, outcome.unwatched)
         raise
     _summarise_and_exit(out, run, printer.state)
+
+
+def _stop(launch: Launch) -> None:
+    """Stop the run, which may be just starting. If the name was taken, it is someone else's, and is left alone."""
+    with suppress(NoSuchRunError):
+        jobs = find_run(launch.submission.name, sagemaker=launch.backend)
+        if variable_of(jobs.describe().request, NONCE_VARIABLE) == variable_of(
+            launch.submission.request, NONCE_VARIABLE
+        ):
+            jobs.stop()
 
 
 class _RunPrinter:

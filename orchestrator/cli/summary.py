@@ -1,5 +1,6 @@
 """A run's status in words, and the commands that come next."""
 
+import shlex
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +10,18 @@ from orchestrator.cli.output import Output, Part
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.state.checkpoint import Checkpoint
 from orchestrator.contract.state.node import Attempt
+from orchestrator.contract.verdict import shorten
+from orchestrator.runs.record import RunRecord
 from orchestrator.runs.relaunch.endings import REASONS, STOP_REASONS
 from orchestrator.runs.status import Status
 
 STATE_STYLES = {"pending": "yellow", "running": "cyan", "completed": "green", "failed": "red", "stopped": "yellow"}
 
 
-def show_status(out: Output, status: Status) -> None:
+def show_status(out: Output, status: Status, *, with_record: bool = False) -> None:
     out.say(*_headline(status))
+    if with_record:
+        out.table(_record_rows(status.record), indent="  ")
     phases = status.description.phases
     if phases and phases[-1].name == status.phase and phases[-1].message:
         out.say(phases[-1].message)
@@ -28,6 +33,8 @@ def show_status(out: Output, status: Status) -> None:
         out.table([_attempt_row(attempt) for attempt in status.history], indent="  ")
     if status.checkpoint:
         out.say(*_checkpoint_line(status.checkpoint, status.state in FINAL_STATES))
+    if location := status.description.tensorboard_location:
+        out.say("TensorBoard: ", (f"tensorboard --logdir {shlex.quote(location)}", "bold"))
     for warning in status.warnings:
         out.say()
         out.say(("Now:" if warning is status.notice else "Warning:", "bold yellow"))
@@ -51,6 +58,8 @@ def show_next_commands(out: Output, status: Status, can_resume: bool = False) ->
         commands.append(("resume {} --set budget=DOLLARS", "continue from its checkpoints, with a new budget"))
     elif can_resume:
         commands.append(("resume {}", "continue from its checkpoints"))
+    if status.on == "sagemaker" and status.verdict and status.verdict.cause in ("user-exception", "step-failed"):
+        commands.append(("submit JOB.yaml --on local", "rehearse the fix, for free"))
     if can_resume and status.state == "failed":
         commands.append((f"submit JOB.yaml --on {status.on} --from {{}}", "the same, with fixed code"))
     out.say()
@@ -99,6 +108,14 @@ def _headline(status: Status) -> list[Part]:
     phase = f", {status.phase.lower()}" if status.phase and status.phase.lower() != status.state else ""
     state = (status.state, f"bold {STATE_STYLES[status.state]}")
     return [(status.name, "bold"), " ", state, when + phase, (f" ({', '.join(facts)})", "dim")]
+
+
+def _record_rows(record: RunRecord) -> list[list[Part]]:
+    facts = {"command": record.command}
+    for label, entries in (("hyperparameters", record.hyperparameters), ("tags", record.tags)):
+        facts[label] = shorten(" ".join(f"{name}={value}" for name, value in entries.items()), 300)
+    facts["commit"] = record.commit and record.commit[:12] + ", with changes" * record.is_dirty
+    return [[(label, "dim"), text] for label, text in facts.items() if text]
 
 
 def _job_row(number: int, job: Mapping[str, Any]) -> list[Part]:

@@ -8,10 +8,12 @@ from pathlib import PurePosixPath
 from typing import Literal
 
 PLACEHOLDERS = {
+    "run": "the run's name, which stays the same through restarts and relaunches",
     "hyperparameters_file": "a YAML file of the hyperparameters, with their types",
     "model_dir": "the folder that becomes the model",
     "output_dir": "the folder for other results, kept per node",
     "checkpoint_dir": "the folder that survives restarts and spot interruptions",
+    "tensorboard_dir": "the folder that is synced while the job runs; needs `tensorboard: true`",
     "nodes": "the number of nodes",
     "procs_per_node": "the number of ranks on each node",
     "world_size": "the number of ranks in all",

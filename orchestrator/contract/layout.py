@@ -13,8 +13,12 @@ SECRETS_VARIABLE = "ORCHESTRATOR_PASSED_SECRETS"
 
 AGENT_CHANNEL, AGENT_FILE = "orchestrator-agent", "agent.pyz"
 PLAN_CHANNEL, PLAN_FILE = "orchestrator-plan", "plan.json"
+JOB_FILE = "job.json"  # beside the plan
 SOURCE_CHANNEL, SOURCE_FILE = "orchestrator-source", "source.tar.gz"
 OWN_CHANNELS = (AGENT_CHANNEL, PLAN_CHANNEL, SOURCE_CHANNEL)
+
+# In the source archive, beside a pyproject.toml or uv.lock that `requirements` names: what the client read from it.
+PROJECT_REQUIREMENTS_FILE = ".orchestrator-requirements.json"
 
 # The agent's own folder among the checkpoints.
 STATE_FOLDER = ".orchestrator"
@@ -52,6 +56,10 @@ class Layout:
     @property
     def output(self) -> Path:
         return self.root / "output" / "data"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.root / "output" / "tensorboard"
 
     @property
     def failure(self) -> Path:

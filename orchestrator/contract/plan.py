@@ -43,8 +43,10 @@ class Plan:
     checkpoint_sync: str = "sagemaker"  # or `agent`, or `off`
     checkpoint_keep: int = DEFAULT_KEEP
     checkpoint_guard: bool = True
-    # The entries of `env` that hold `${env.NAME}`. In the request, they would replace the value that they refer to.
+    # The entries of `env` that hold a placeholder. In the request, they would replace a value that they refer to.
     env: dict[str, str] = field(default_factory=dict)
+    tensorboard: bool = False
+    metrics: dict[str, str] = field(default_factory=dict)  # the patterns as typed, by name
 
     def to_json(self) -> str:
         return json.dumps({"version": PLAN_VERSION, **asdict(self)}, indent=1) + "\n"

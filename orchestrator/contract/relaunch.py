@@ -12,6 +12,8 @@ NONCE_VARIABLE = "ORCHESTRATOR_NONCE"
 # In the bucket. The execution role cannot write here, so a script can neither launch jobs nor lift its budget.
 MANIFEST_PREFIX = "orchestrator/manifests"
 
+SWEEP_TAG = "orchestrator-sweep"  # on each job of a sweep's runs, with the sweep's name
+
 RelaunchReason = Literal["node-lost", "gpu-fault", "capacity", "quota", "internal-error", "max_wait", "max_runtime"]
 RELAUNCH_REASONS: tuple[RelaunchReason, ...] = get_args(RelaunchReason)
 TOPIC_ARN = r"arn:aws[a-z-]*:sns:[a-z0-9-]+:[0-9]{12}:[A-Za-z0-9_-]{1,256}"  # not a FIFO topic, which needs a group
@@ -38,3 +40,8 @@ def run_of(manifest_location: str) -> str:
 def variable_of(request: Mapping[str, Any], name: str) -> str | None:
     """Return a variable of a request, or of a job's description."""
     return request.get("Environment", {}).get(name) or None
+
+
+def sweep_run_name(sweep: str, number: int) -> str:
+    """Return the name of a sweep's run, counted from 1."""
+    return f"{sweep}-{number}"

@@ -54,8 +54,15 @@ _TABLE = (
     Cause(
         "user-exception",
         "The script raised an exception.",
-        "Fix the error at the line shown, then rehearse with `orchestrator submit JOB.yaml --on local`.",
+        "Fix the error at the line shown.",
         restart="with-progress",
+        special_advice=(
+            (
+                ("`num_nodes=", "`devices="),
+                "Lightning's Trainer must be told the job's size. Pass ${nodes} as its num_nodes and ${procs_per_node} "
+                "as its devices, or in the script set num_nodes=int(os.environ['SM_HOST_COUNT']) and devices='auto'.",
+            ),
+        ),
     ),
     Cause(
         "bad-arguments",
@@ -63,6 +70,18 @@ _TABLE = (
         "Compare `train` and `hyperparameters` with the script's --help. For bare flags use ${hyperparameters:flags},"
         " and for key=value use ${hyperparameters:assign}. Read LOCAL_RANK from the environment, not from "
         "--local-rank.",
+        special_advice=(
+            (
+                ("no viable alternative at input", "mismatched input", "LexerNoViableAlt", "Error parsing override"),
+                "Hydra cannot parse that override. Write a map as dotted hyperparameters, such as `model.width: 16`, "
+                "and put text that holds = , or brackets in a second pair of quotes, as in \"'a=b'\".",
+            ),
+            (
+                ("Could not override", "is not in struct"),
+                "Hydra's config has no such key. Correct its spelling in `hyperparameters`, or put + before the name "
+                "to add it.",
+            ),
+        ),
     ),
     Cause(
         "missing-module",
@@ -325,7 +344,7 @@ _TABLE = (
     Cause(
         "step-failed",
         "The requirements, prepare or finalize step failed.",
-        "Read that step's lines in the log, and rehearse it with `orchestrator submit JOB.yaml --on local`.",
+        "Read that step's lines in the log, and correct the step or the file that it names.",
     ),
     Cause(
         "checkpoint-damaged",
@@ -370,6 +389,18 @@ _TABLE = (
         "model-missing",
         "The job left no model.",
         "Save into ${model_dir} (SM_MODEL_DIR) on rank 0, or name the files under `artifacts`.",
+    ),
+    Cause(
+        "files-left-behind",
+        "Weights or a tracker's files were written in the working folder, which ends with the node.",
+        "Write weights to ${model_dir} or ${checkpoint_dir}, or name them under `artifacts`. Write TensorBoard's files "
+        "to ${tensorboard_dir}, and other trackers' to ${output_dir}, as with WANDB_DIR in `env`.",
+    ),
+    Cause(
+        "metric-nan",
+        "A metric turned NaN. The job goes on.",
+        "If it is the loss, further training is wasted: stop the run, and lower the learning rate, clip the gradients "
+        "or use bf16 for fp16. Checkpoints from now on may hold NaN too.",
     ),
     Cause(
         "transport-fallback",

@@ -178,6 +178,7 @@ _PROOF = {
         support argparse actions | argparse.argumenterror | argparse.argumenttypeerror | overrideparseexception
         configcompositionexception | could not override ' | missingmandatoryvalue | is not a valid yolo argument
         error: configuration check failed | error parsing override | lexernoviablealtexception | error: missing argument
+        no viable alternative at input
         error: unknown option | mismatched input * expecting <eof> | error: too few arguments | error: no such command
         fire.core.fireerror | missing mandatory value
     """,

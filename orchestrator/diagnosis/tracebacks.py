@@ -60,8 +60,8 @@ def users_line(stack: Sequence[Frame], folder: str) -> str:
 
 
 def last_error(lines: Sequence[str]) -> str:
-    """Return the last line that states an exception, or else the last line."""
+    """Return the last line that states an exception, or else the last line that is not Hydra's closing hint."""
     for line in reversed(lines):
         if match := _EXCEPTION.match(line):
             return match[1]
-    return next((line.strip() for line in reversed(lines) if line.strip()), "")
+    return next((line.strip() for line in reversed(lines) if line.strip() and "HYDRA_FULL_ERROR=1" not in line), "")

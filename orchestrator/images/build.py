@@ -16,6 +16,7 @@ from orchestrator.contract.progress import Progress
 from orchestrator.images.docker import DockerError, LocalImage, follow, local_image, succeeds
 from orchestrator.images.registry import log_in_to_read
 from orchestrator.images.requirements import requirement_files
+from orchestrator.job.project import is_project_file, listing_name
 from orchestrator.job.request.agent import build_agent
 from orchestrator.job.request.images import aws_image
 from orchestrator.job.spec.model import BuiltImage, Job
@@ -112,6 +113,7 @@ def _arguments(recipe: Recipe) -> Iterator[list[str]]:
         yield [f"--file={recipe.dockerfile}", str(recipe.context)]
         return
     listing = recipe.requirements or "requirements.txt"
+    listing = listing_name(listing) if is_project_file(listing) else listing
     requirements: dict[str, Path | bytes] = {listing: b""}
     if recipe.source and recipe.requirements:
         requirements |= requirement_files(recipe.source, recipe.requirements)

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from orchestrator.job.project import is_project_file, listing_name, read_project
+from orchestrator.job.request.agent import INSTALLER
 from orchestrator.job.requirements import ARCHIVES, links_folder, project_path, with_includes
 
 
@@ -11,6 +13,8 @@ def requirement_files(source: Path, requirements: str) -> dict[str, Path | bytes
 
     A line that installs a folder, such as `-e .`, is left out: that is code, and the node installs it.
     """
+    if is_project_file(requirements):
+        return _project_files(source, requirements)
     files: dict[str, Path | bytes] = {}
     for path, lines in with_includes(source / requirements).items():
         if (name := _name_within(source, path)) is None:
@@ -20,6 +24,16 @@ def requirement_files(source: Path, requirements: str) -> dict[str, Path | bytes
         for archive in (archive for line in kept for archive in _archives(source, path, line)):
             if archive_name := _name_within(source, archive):
                 files[archive_name] = archive
+    return files
+
+
+def _project_files(source: Path, requirements: str) -> dict[str, Path | bytes]:
+    project, folder = read_project(source / requirements), (source / requirements).parent
+    files: dict[str, Path | bytes] = {listing_name(requirements): project.listing(), INSTALLER.name: INSTALLER}
+    for one in project.requirements:
+        for line in [*one.options, *filter(None, [one.file and f"./{one.file}"])]:
+            archives = _archives(folder, source / requirements, line)
+            files |= {name: archive for archive in archives if (name := _name_within(source, archive))}
     return files
 
 

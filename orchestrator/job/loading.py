@@ -5,10 +5,14 @@ The steps are: parse the YAML into a tree (`spec/document.py`), apply `--set` an
 """
 
 import os
+from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
+from orchestrator.contract.errors import UsageError
 from orchestrator.job.checks.fallbacks import fallback_problems
 from orchestrator.job.checks.files import file_problems
 from orchestrator.job.checks.keys import key_problems
@@ -20,12 +24,20 @@ from orchestrator.job.spec.problems import MAX_SHOWN, Origins, Problem
 from orchestrator.job.spec.validation import Validated, validate
 
 
-def load_job(path: str | os.PathLike[str], overrides: Overrides = (), *, on: str | None = None) -> Job:
-    """Read a job file. Raises UsageError, with a line for each mistake.
+def load_job(
+    path: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = (), *, on: str | None = None
+) -> Job:
+    """Read a job file, or a map of its keys with paths relative to the current folder.
+
+    Raises UsageError, with a line for each mistake.
 
     `overrides` are `a.b=c` as for `--set`, or a map such as `{"a.b": 3}`. With `on`, the result is the job for that
     backend. Without it, what is wrong on only some backends is left for `for_backend` to find.
     """
+    if isinstance(path, Mapping):
+        return _overridden_job(as_tree(path), Origins(), overrides, on)
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"a job is a file's path or a map of its keys, not {type(path).__name__}")
     file = Path(path).expanduser()
     origins = Origins(str(path))
     try:
@@ -42,11 +54,15 @@ def load_job(path: str | os.PathLike[str], overrides: Overrides = (), *, on: str
     return _checked_job(tree, origins, on, problems)
 
 
-def for_backend(job: Job, on: str) -> Job:
+def for_backend(job: Job, on: str, overrides: Overrides = ()) -> Job:
     """Return the job as this backend runs it, with `local:` applied or dropped. Raises UsageError."""
-    tree = as_tree(job)
+    return _overridden_job(as_tree(job), deepcopy(job._origins), overrides, on)
+
+
+def _overridden_job(tree: Tree, origins: Origins, overrides: Overrides, on: str | None) -> Job:
+    problems = apply_overrides(tree, overrides, origins)
     resolve_paths(tree, Path.cwd(), set())
-    return _checked_job(tree, job._origins, on, [])
+    return _checked_job(tree, origins, on, problems)
 
 
 def _checked_job(tree: Tree, origins: Origins, on: str | None, problems: list[Problem]) -> Job:

@@ -12,6 +12,7 @@ from orchestrator.node.link import network
 from orchestrator.node.link.wire import Connector
 from orchestrator.node.log.bugs import BugReporter
 from orchestrator.node.log.console import Console
+from orchestrator.node.log.nan_watch import NanWatch
 from orchestrator.node.outcome import Outcome
 from orchestrator.node.peer import Peer
 from orchestrator.node.system import hardware
@@ -33,6 +34,7 @@ async def run_agent(config: NodeConfig, console: Console, stop_requested: list[i
     work = NodeWork(config, processes, console, clock, connector)
     first_attempt = work.checkpoints.first_attempt
     console.label_attempt(first_attempt)
+    console.on_relay = NanWatch(plan.metrics, console).see
     if not (plan.requirements or plan.prepare or plan.secrets or config.for_toolkit):  # any of which may change torch
         work.local_ranks.start_standby(first_attempt)
     peer = Peer(config, work, console, clock, connector)

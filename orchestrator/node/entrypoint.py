@@ -98,7 +98,7 @@ def read_node_config(layout: Layout, plan: Plan | None, run: str, scratch: Path)
 
 def _make_folders(config: NodeConfig, console: Console) -> None:
     layout, topology = config.layout, config.topology
-    for folder in (layout.model, layout.output, layout.checkpoints):
+    for folder in (layout.model, layout.output, layout.checkpoints, *[layout.tensorboard] * config.plan.tensorboard):
         folder.mkdir(parents=True, exist_ok=True)
     reserve_failure_file(layout)
     console.node = topology.host

@@ -12,6 +12,7 @@ from orchestrator.contract.errors import NoSuchRunError
 from orchestrator.contract.events import EVENT_PREFIX, Event
 from orchestrator.contract.progress import Progress
 from orchestrator.contract.relaunch import MAX_JOBS, NONCE_VARIABLE, job_name, variable_of
+from orchestrator.runs.record import RunRecord, read_record
 
 
 class RunJobs:
@@ -27,6 +28,7 @@ class RunJobs:
         self.backend = backend
         self.poll_seconds = 2.0 if on == "sagemaker" else 0.1
         self.problem: str | None = None  # with the run's manifest
+        self._record: RunRecord | None = None
 
     @property
     def latest(self) -> str:
@@ -62,7 +64,12 @@ class RunJobs:
         return self.backend.download(self.latest, folder, progress)
 
     def read_staged(self, channel: str, file: str) -> bytes:
-        return self.backend.read_staged(self.latest, channel, file)
+        return self.backend.read_staged(self.backend.describe(self.latest).request, channel, file)
+
+    def record(self, description: Description) -> RunRecord:
+        """Return what was submitted, which is read only once."""
+        self._record = self._record or read_record(self.backend, description.request)
+        return self._record
 
     def checkpoints(self) -> dict[str, float]:
         return self.backend.checkpoints(self.latest)

@@ -9,12 +9,13 @@ from orchestrator.backends import backend_named, notes
 from orchestrator.backends.base import Backend, Review
 from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.contract.errors import UsageError
-from orchestrator.contract.layout import PLAN_CHANNEL
+from orchestrator.contract.layout import JOB_FILE, PLAN_CHANNEL
 from orchestrator.contract.progress import Progress, no_progress
+from orchestrator.contract.relaunch import MANIFEST_VARIABLE
 from orchestrator.job.assemble import make_submission, resumed_submission
 from orchestrator.job.loading import for_backend
 from orchestrator.job.names import run_name
-from orchestrator.job.request.stored import JOB_FILE, read_stored_job
+from orchestrator.job.request.stored import read_stored_job
 from orchestrator.job.request.submission import Choice, RunPolicy, Submission
 from orchestrator.job.spec.model import Job
 from orchestrator.runs.checkpoints.copying import CheckpointSource
@@ -50,12 +51,12 @@ class Launch:
         backend = backend_named(on)
         job = for_backend(job, on)
         name = run_name(job.name, name)
-        origin = None if from_run is None else CheckpointSource.of(_run_on(from_run, on, job.region), trains_again=True)
+        origin = checkpoints_of(from_run, on, job)
         target = backend.resolve(job, dry_run=dry_run, progress=progress)
         submission = make_submission(job, target, name, dry_run=dry_run)
         if origin:
             submission.warnings.extend(origin.review(submission.plan))
-        return cls(on, backend, submission, origin)._with_manifest(dry_run=dry_run)
+        return cls(on, backend, submission, origin).with_manifest(dry_run=dry_run)
 
     @classmethod
     def resuming(
@@ -80,7 +81,11 @@ class Launch:
         name = run_name(str(read_stored_job(stored)[0]["name"]), name)
         submission = resumed_submission(stored, description.request, overrides, name, jobs.on)
         submission.warnings.extend(origin.review(submission.plan))
-        return cls(jobs.on, jobs.backend, replace(submission, resumes=jobs.run_name), origin)._with_manifest()
+        return cls(jobs.on, jobs.backend, replace(submission, resumes=jobs.run_name), origin).with_manifest()
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.submission.warnings
 
     def submit(self, progress: Progress, *, detach: bool) -> RunJobs:
         """Review, stage and start the run without asking."""
@@ -92,20 +97,24 @@ class Launch:
 
     def review(self) -> Review:
         """Run the checks that come before any money is spent. Raise OrchestratorError for what is sure to fail."""
-        # The verbs find a run by its name alone, so a local run would hide a job that is billing from `stop`.
-        name = self.submission.name
-        if taken := RunFolder.find(name):
-            raise taken.name_taken()
-        if self.on != "sagemaker" and notes.region_of(name):
-            raise UsageError(f"a job named {name} was submitted to SageMaker from here; choose another --name")
+        check_name_is_free(self.submission.name, self.on)
         return self.backend.review(self.submission)
 
     def stage(self, progress: Progress) -> None:
         """Upload the run's files, and copy the checkpoints that it starts from."""
         self.backend.stage(self.submission, progress)
+        self.copy_checkpoints(progress)
+
+    def copy_checkpoints(self, progress: Progress) -> None:
         if self.origin:
             with self.backend.new_checkpoint_store(self.submission) as store:
                 self.origin.copy_to(store, self.submission.plan, progress)
+
+    def staged_request(self) -> dict[str, Any]:
+        """Return the request for another tool to send, which gets no manifest."""
+        request = self.submission.request
+        variables = {name: value for name, value in request["Environment"].items() if name != MANIFEST_VARIABLE}
+        return {**request, "Environment": variables}
 
     def start(self, *, detach: bool) -> RunJobs:
         if self.manifest:
@@ -113,19 +122,38 @@ class Launch:
         self.backend.start(self.submission, detach=detach)
         return RunJobs(self.submission.name, self.on, self.backend)
 
+    @property
+    def prices(self) -> dict[str, float]:
+        """The dollars per hour for one instance of each type, as far as the run's manifest has them."""
+        return self.manifest.prices if self.manifest else {}
+
     def most_dollars(self) -> float | None:
         """Return the most that the run's instances can cost, or None if a price is not known."""
         policy = self.submission.policy or RunPolicy([Choice(self.submission.request)])
         return most_dollars(policy, self.manifest.prices if self.manifest else look_up_prices(self.backend, policy))
 
-    def _with_manifest(self, *, dry_run: bool = False) -> "Launch":
+    def with_manifest(self, *, dry_run: bool = False, prices: dict[str, float] | None = None) -> "Launch":
         """Add the manifest of a run that needs one, and give its first job the time limit that the budget allows."""
         if not (policy := self.submission.policy):
             return self
-        prices = look_up_prices(self.backend, policy) if policy.budget or not dry_run else {}
+        if prices is None:
+            prices = look_up_prices(self.backend, policy) if policy.budget or not dry_run else {}
         manifest = RunManifest(self.submission.name, time.time(), policy, prices=prices)
         submission = replace(self.submission, request=first_job(manifest).request)
         return replace(self, submission=submission, manifest=manifest)
+
+
+def check_name_is_free(name: str, on: str) -> None:
+    """Refuse a name that is in use. The verbs know only names, so a local run could hide a billing job from `stop`."""
+    if RunFolder.find(name) or RunFolder.find_queued(name) or RunFolder.of_sweep(name):
+        raise RunFolder.named(name).name_taken()
+    if on != "sagemaker" and notes.region_of(name):
+        raise UsageError(f"a job named {name} was submitted to SageMaker from here; choose another --name")
+
+
+def checkpoints_of(run: str | RunJobs | None, on: str, job: Job) -> CheckpointSource | None:
+    """Return what `--from` copies."""
+    return None if run is None else CheckpointSource.of(_run_on(run, on, job.region), trains_again=True)
 
 
 def _run_on(run: str | RunJobs, on: str, region: str | None) -> RunJobs:

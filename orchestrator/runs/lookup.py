@@ -21,18 +21,25 @@ from orchestrator.runs.jobs import RunJobs, find_job_names
 _JOB_NAME = re.compile(r"arn:.*|[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 
 
-def find_run(name: str, region: str | None = None) -> RunJobs:
-    """Find the run of this name on this machine, or else the SageMaker training job of this name or ARN."""
+def find_run(name: str, region: str | None = None, sagemaker: Backend | None = None) -> RunJobs:
+    """Find the run of this name on this machine, or else the SageMaker training job of this name or ARN.
+
+    A caller that looks for many passes one backend for the region.
+    """
     if folder := RunFolder.find(name):
         return _run_of_job(name, folder.request, folder.backend, backend_named(folder.backend))
+    if (folder := RunFolder.find_queued(name)) and folder.manifest.exists():
+        return with_manifest(name, folder.backend, backend_named(folder.backend))
+    if RunFolder.of_sweep(name):
+        raise NoSuchRunError(f"{name} is a sweep; name one of its runs, which `orchestrator status {name}` lists")
     if not _JOB_NAME.fullmatch(name):
         raise NoSuchRunError(f"{name} is not the name of a run; `orchestrator list --on local` shows this machine's")
-    backend = backend_named("sagemaker", region)
+    backend = sagemaker or backend_named("sagemaker", region)
     try:
         job = backend.describe(name)
     except NoSuchRunError:
         if not name.startswith("arn:") and (location := backend.find_manifest(name)):  # it may be waiting for quota
-            return _with_manifest(location, "sagemaker", backend)
+            return with_manifest(location, "sagemaker", backend)
         raise
     except OrchestratorError as error:
         kind = NoSuchRunError if _aws_is_not_set_up(error) else OrchestratorError
@@ -54,7 +61,7 @@ def names_a_run(source: str) -> bool:
 def _run_of_job(name: str, request: dict[str, Any], on: str, backend: Backend) -> RunJobs:
     if not (location := variable_of(request, MANIFEST_VARIABLE)):
         return RunJobs(name, on, backend)
-    jobs = _with_manifest(location, on, backend)
+    jobs = with_manifest(location, on, backend)
     try:
         jobs.describe()
     except OrchestratorError as error:
@@ -66,10 +73,10 @@ def _run_of_job(name: str, request: dict[str, Any], on: str, backend: Backend) -
     return jobs
 
 
-def _with_manifest(location: str, on: str, backend: Backend) -> RunJobs:
+def with_manifest(location: str, on: str, backend: Backend) -> RunJobs:
     from orchestrator.runs.relaunch.jobs import ManifestJobs  # most runs have none, and need not wait for this
 
-    return ManifestJobs(run_of(location), on, backend, backend.control(location))
+    return ManifestJobs(location, on, backend)
 
 
 def _aws_is_not_set_up(error: OrchestratorError) -> bool:

@@ -22,6 +22,7 @@ from orchestrator.contract.progress import Progress, no_progress
 from orchestrator.contract.state import RunState
 from orchestrator.contract.verdict import Verdict
 from orchestrator.runs import lines
+from orchestrator.runs.cancelling import on_cancel
 from orchestrator.runs.following import follow_run
 from orchestrator.runs.jobs import RunJobs
 from orchestrator.runs.safety import safety_warnings
@@ -64,12 +65,16 @@ class Run:
         """Return the run's status. A caller that has read its events can pass them, and the log is not read again."""
         return self._status(self.describe(), events)
 
-    def wait(self, timeout: float | None = None) -> Status:
-        """Return the status once the run has ended, however it ended. After a TimeoutError, the run goes on."""
+    def wait(self, timeout: float | None = None, *, stop_on_cancel: bool = False) -> Status:
+        """Return the status once the run has ended, however it ended. After a TimeoutError, the run goes on.
+
+        With `stop_on_cancel`, an interrupt, SIGTERM or SIGHUP stops the run, and then raises KeyboardInterrupt.
+        """
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        for update in follow_run(self.jobs, read_log=False, deadline=deadline):
-            if isinstance(update, Description):
-                description = update
+        with on_cancel(self.stop if stop_on_cancel else None):
+            for update in follow_run(self.jobs, read_log=False, deadline=deadline):
+                if isinstance(update, Description):
+                    description = update
         return self._status(description)
 
     def follow(self) -> Iterator[Phase | LogLine | Event | Verdict]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +12,7 @@ from orchestrator.contract.state.checkpoint import Checkpoint
 from orchestrator.contract.state.node import Attempt
 from orchestrator.contract.verdict import Verdict, shorten
 from orchestrator.runs.jobs import RunJobs
+from orchestrator.runs.record import RunRecord
 from orchestrator.runs.relaunch.endings import RELAUNCHING, reason_of
 from orchestrator.runs.safety import safety_warnings
 
@@ -39,6 +40,23 @@ class Status:
     notes: list[str]
     description: Description
     checkpoint: Checkpoint | None = None  # the newest
+    record: RunRecord = field(default_factory=RunRecord)
+
+    @property
+    def command(self) -> str | None:
+        return self.record.command
+
+    @property
+    def hyperparameters(self) -> dict[str, str]:
+        return self.record.hyperparameters
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return self.record.tags
+
+    @property
+    def commit(self) -> str | None:
+        return self.record.commit
 
     @property
     def exit_code(self) -> int:
@@ -71,7 +89,14 @@ class Status:
             "phase": self.phase,
             "notes": self.notes,
             "jobs": self.jobs,
+            **self.record.to_dict(),
+            "tensorboard": self.description.tensorboard_location,
         }
+
+    def _repr_html_(self) -> str:
+        from orchestrator.runs.pages import render  # Jinja2 is slow to import
+
+        return render("status.jinja", status=self)
 
 
 def listing_entry(description: Description, on: str) -> dict[str, Any]:
@@ -109,8 +134,9 @@ def is_internal_error(reason: str | None) -> bool:
 
 
 def current_status(jobs: RunJobs, description: Description, state: RunState, notes: Sequence[str] = ()) -> Status:
-    """Return the status with the warnings that need the checkpoint store."""
-    return status_of(description, jobs.on, state, safety_warnings(jobs, description, state), notes)
+    """Return the status with what was submitted, and with the warnings that need the checkpoint store."""
+    status = status_of(description, jobs.on, state, safety_warnings(jobs, description, state), notes)
+    return replace(status, record=jobs.record(description))
 
 
 def status_of(

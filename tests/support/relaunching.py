@@ -104,7 +104,7 @@ class Schedule:
 
     def _client(self):
         backend = SageMakerBackend(TARGET.region)
-        return ManifestJobs("run", "sagemaker", backend, backend.control(MANIFEST))
+        return ManifestJobs(MANIFEST, "sagemaker", backend)
 
     def _follow(self):
         jobs = self._client()

@@ -18,6 +18,8 @@ from pathlib import Path
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.loglines import AGENT, tag_line
 from orchestrator.contract.verdict import Verdict
+from orchestrator.job.project import is_project_file, listing_name
+from orchestrator.job.request.agent import INSTALLER
 from orchestrator.job.requirements import with_includes
 
 ENVIRONMENT_VERSION = 1
@@ -66,7 +68,8 @@ def make_overlay(folder: Path, below: Path | None = None) -> Path:
 
 def environment_key(source: Path, requirements: str) -> str:
     """Return a hash of what would be installed and where. Comments, order and the rest of the source do not count."""
-    lines = sorted(line for lines in with_includes(source / requirements).values() for line in lines)
+    listing = listing_name(requirements) if is_project_file(requirements) else requirements
+    lines = sorted(line for lines in with_includes(source / listing).values() for line in lines)
     wheels = sorted(hashlib.sha256(wheel.read_bytes()).hexdigest() for wheel in source.rglob("*.whl"))
     identity = [ENVIRONMENT_VERSION, os.path.realpath(sys.prefix), sys.version, lines, wheels]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
@@ -76,6 +79,8 @@ def _install(python: Path, source: Path, requirements: str, write_log: Callable[
     if not importlib.util.find_spec("pip"):  # as in an environment that uv made
         subprocess.run([python, "-m", "ensurepip"], capture_output=True, check=False)
     command = [str(python), "-m", "pip", "install", "--no-input", "--progress-bar", "off", "-r", requirements]
+    if is_project_file(requirements):  # each node installs the project itself, from its own copy
+        command = [str(python), str(INSTALLER), listing_name(requirements), "--without-project"]
     # A user's `--user`, `--target` or `--prefix` setting would send the packages elsewhere.
     environment = {name: value for name, value in os.environ.items() if name not in ("PIP_TARGET", "PIP_PREFIX")}
     environment.update(PIP_USER="0", PIP_DISABLE_PIP_VERSION_CHECK="1", PYTHONUNBUFFERED="1")

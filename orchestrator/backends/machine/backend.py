@@ -3,13 +3,13 @@
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from orchestrator.backends.base import FINAL_STATES, Description, LogLine, Phase, Review, Tail
+from orchestrator.backends.base import FINAL_STATES, Description, LogLine, Phase, Place, Review, Tail
 from orchestrator.backends.home import home
 from orchestrator.backends.machine import bucket
 from orchestrator.backends.machine.abandoned import collect, is_abandoned
@@ -25,7 +25,8 @@ from orchestrator.backends.machine.sync import checkpoint_files
 from orchestrator.backends.machine.trees import channel_uris, hosts_of
 from orchestrator.contract.checkpoints import may_hold_checkpoint
 from orchestrator.contract.errors import NoSuchRunError, OrchestratorError, UsageError
-from orchestrator.contract.layout import STOP_GRACE_SECONDS
+from orchestrator.contract.layout import PLAN_CHANNEL, PLAN_FILE, STOP_GRACE_SECONDS
+from orchestrator.contract.plan import Plan
 from orchestrator.contract.progress import Progress
 from orchestrator.contract.relaunch import manifest_uri, run_of
 from orchestrator.job.request.submission import Submission, Target, checkpoint_prefix
@@ -98,6 +99,8 @@ class MachineBackend(ABC):
         description = folder.read()
         if checkpoint_prefix(description.request):
             description = replace(description, checkpoint_location=FolderCheckpoints(folder.checkpoints).location)
+        if "TensorBoardOutputConfig" in description.request:
+            description = replace(description, tensorboard_location=str(folder.tensorboard))
         if alive and description.state in FINAL_STATES:
             return replace(description, state="running")
         if not alive and description.state not in FINAL_STATES:
@@ -108,12 +111,15 @@ class MachineBackend(ABC):
             return replace(description, state="failed", ended=folder.log.stat().st_mtime, failure_reason=reason)
         return description
 
-    def runs(self, limit: int) -> list[Description]:
+    def runs(self, since: float = 0, containing: str = "") -> Iterator[Description]:
         found = []
-        for folder in filter(self._is_own, RunFolder.all()):
+        for folder in (one for one in RunFolder.all() if containing in one.name and self._is_own(one)):
             with suppress(OrchestratorError, OSError):
                 found.append(self.describe(folder.name))
-        return sorted(found, key=lambda run: run.created, reverse=True)[:limit]
+        return iter(sorted(found, key=lambda run: run.created, reverse=True))
+
+    def prefetch(self, names: Sequence[str]) -> dict[str, Description]:
+        return {}
 
     def logs(
         self,
@@ -144,6 +150,7 @@ class MachineBackend(ABC):
             if path.is_symlink() and not path.resolve().is_relative_to(results.resolve()):
                 notes.append(f"{file} is left out: it is a link to {os.readlink(path)}, on a disk that is gone")
                 del files[file]
+        files |= {f"tensorboard/{file}": path for file, path in files_below(_folder(name).tensorboard)}
         done, total = 0, sum(path.lstat().st_size for path in files.values())
         for part in ("model", "output"):
             (folder / part).mkdir(parents=True, exist_ok=True)
@@ -171,12 +178,28 @@ class MachineBackend(ABC):
     def find_manifest(self, run: str) -> str | None:
         return None
 
-    def manifests(self, since: float) -> list[str]:
-        folders = (folder for folder in RunFolder.all() if folder.manifest.exists())
-        return [manifest_uri(bucket.BUCKET, folder.name) for folder in folders if self._is_own(folder)]
+    def manifests(self) -> dict[str, float]:
+        changed = {}
+        for folder in filter(self._is_own, RunFolder.with_manifests()):
+            with suppress(FileNotFoundError):
+                changed[manifest_uri(bucket.BUCKET, folder.name)] = folder.manifest.stat().st_mtime
+        return changed
 
-    def read_staged(self, name: str, channel: str, file: str) -> bytes:
-        return bucket.stored_files(channel_uris(_folder(name).request)[channel] or "")[file].read_bytes()
+    def read_staged(self, request: Mapping[str, Any], channel: str, file: str) -> bytes:
+        return bucket.stored_files(channel_uris(request)[channel] or "")[file].read_bytes()
+
+    def places(self, run: Description, jobs: Sequence[str]) -> list[Place]:
+        folders = [RunFolder.named(name).path for name in dict.fromkeys([*reversed(jobs), run.name])]
+        sizes = {folder: [path.lstat().st_size for _, path in files_below(folder)] for folder in folders}
+        return [Place(f"{folder}/", len(each), sum(each)) for folder, each in sizes.items()]
+
+    def remove(self, places: Sequence[Place], jobs: Sequence[str]) -> list[str]:
+        for folder in filter(None, map(RunFolder.find, jobs)):
+            if is_abandoned(folder):
+                self.nodes(folder).remove()
+        for place in places:
+            remove_tree(Path(place.location))
+        return [f"some files in {one.location} could not be deleted" for one in places if os.path.exists(one.location)]
 
     def checkpoints(self, name: str) -> dict[str, float]:
         times = {}
@@ -202,7 +225,8 @@ class MachineBackend(ABC):
         finally:
             os.close(lock)
 
-    def _launch(self, submission: Submission) -> None:
+    def _launch(self, request: dict[str, Any]) -> None:
+        submission = Submission(request, Plan.from_json(self.read_staged(request, PLAN_CHANNEL, PLAN_FILE)), [])
         self.review(submission)
         self.start(submission, detach=True)
 

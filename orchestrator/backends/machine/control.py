@@ -12,7 +12,6 @@ from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.backends.machine.log import read_log
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.contract.events import EVENT_PREFIX, Event
-from orchestrator.job.request.submission import Submission
 
 _NEWEST_EVENTS = Tail(100, lambda text: text.startswith(EVENT_PREFIX))
 
@@ -22,7 +21,7 @@ class MachineControl:
 
     region: str | None = None
 
-    def __init__(self, folder: RunFolder, launch: Callable[[Submission], None]) -> None:
+    def __init__(self, folder: RunFolder, launch: Callable[[dict[str, Any]], None]) -> None:
         self._folder = folder
         self._launch = launch
 
@@ -51,7 +50,7 @@ class MachineControl:
         """Do nothing, as no timer lists this machine's runs."""
 
     def create_job(self, request: dict[str, Any]) -> None:
-        self._launch(Submission(request, self._folder.plan, []))
+        self._launch(request)
 
     def stop_waiting_job(self, job: str) -> None:
         RunFolder.named(job).order("stop", grace=0)

@@ -16,11 +16,14 @@ from orchestrator.backends.base import Description, Phase
 from orchestrator.backends.home import home, write_json
 from orchestrator.backends.machine.detached import is_locked
 from orchestrator.contract.errors import OrchestratorError, UsageError
+from orchestrator.contract.names import natural_key
 from orchestrator.contract.plan import Plan
 from orchestrator.contract.relaunch import MANIFEST_VARIABLE, run_of, variable_of
 
 RUN_VERSION = 1
 ABANDONED_GRACE_SECONDS = 10  # nobody is left to wait for a run whose client was killed
+
+_NAME = re.compile(r"[A-Za-z0-9-]{1,63}")
 
 
 class RunFolder:
@@ -35,6 +38,7 @@ class RunFolder:
         self.supervisor_log = path / "supervisor.log"
         self.manifest = path / "manifest.json"  # only in the first job's folder, as is the next
         self.decider_lock = path / "decider.lock"
+        self._queued = path / "queued.json"  # of a sweep's run, which exists before its first job does
         self._record = path / "run.json"
         self._plan = path / "plan.json"
         self._lock = path / "lock"
@@ -47,7 +51,24 @@ class RunFolder:
     @classmethod
     def find(cls, name: str) -> "RunFolder | None":
         folder = cls.named(name)
-        return folder if re.fullmatch(r"[A-Za-z0-9-]{1,63}", name) and folder._record.exists() else None
+        return folder if _NAME.fullmatch(name) and folder._record.exists() else None
+
+    @classmethod
+    def find_queued(cls, name: str) -> "RunFolder | None":
+        """Return the folder of a sweep's run, whether or not it has a job."""
+        folder = cls.named(name)
+        return folder if _NAME.fullmatch(name) and folder._queued.exists() else None
+
+    @classmethod
+    def of_sweep(cls, sweep: str) -> list["RunFolder"]:
+        """Return the folders of a sweep's runs, in their order."""
+        markers = home().glob(f"runs/{sweep}-*/queued.json") if _NAME.fullmatch(sweep) else ()
+        folders = [cls(marker.parent) for marker in markers if marker.parent.name.removeprefix(f"{sweep}-").isdigit()]
+        return sorted(folders, key=lambda folder: natural_key(folder.name))
+
+    @classmethod
+    def with_manifests(cls) -> list["RunFolder"]:
+        return [cls(manifest.parent) for manifest in home().glob("runs/*/manifest.json")]
 
     @classmethod
     def all(cls) -> list["RunFolder"]:
@@ -66,9 +87,19 @@ class RunFolder:
         os.close(descriptor)
         raise self.name_taken()
 
+    def queue(self, backend: str) -> None:
+        """Take the name for a run whose first job is to start later."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            with self._queued.open("x") as file:
+                json.dump({"version": RUN_VERSION, "backend": backend}, file)
+        except FileExistsError:
+            raise self.name_taken() from None
+
     def name_taken(self) -> UsageError:
         return UsageError(
-            f"a run named {self.name} already exists on this machine; choose another --name, or delete {self.path}"
+            f"a run named {self.name} already exists on this machine; choose another --name, "
+            f"or delete that one with `orchestrator rm {self.name}`"
         )
 
     def is_alive(self) -> bool:
@@ -84,13 +115,24 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> Path:
-        """The folder that stands in for the S3 prefix. A run's later jobs use that of its first."""
+        """The folder that stands in for the S3 prefix."""
+        return self._first_job / "checkpoints"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self._first_job / "tensorboard"
+
+    @property
+    def _first_job(self) -> Path:
+        """The folder of the run's first job, which has what its jobs share."""
         has_request = "request" in vars(self) or self._record.exists()
         manifest = variable_of(self.request, MANIFEST_VARIABLE) if has_request else None
-        return (self.path.with_name(run_of(manifest)) if manifest else self.path) / "checkpoints"
+        return self.path.with_name(run_of(manifest)) if manifest else self.path
 
     @cached_property
     def backend(self) -> str:
+        if self._queued.exists() and not self._record.exists():
+            return str(json.loads(self._queued.read_bytes())["backend"])
         return str(self._load()["backend"])
 
     @cached_property

@@ -15,6 +15,7 @@ from orchestrator.backends.machine.log import LogWriter
 from orchestrator.backends.machine.nodes import Nodes, NodeSpec
 from orchestrator.backends.machine.store import FolderStore
 from orchestrator.backends.machine.sync import CheckpointSync, checkpoint_files
+from orchestrator.backends.machine.tensorboard import sync_tensorboard
 from orchestrator.backends.machine.trees import copy_files, fill_tree, hosts_of, merge_results
 from orchestrator.contract.checkpoints import STORE_VARIABLE
 from orchestrator.contract.layout import SECRETS_VARIABLE, Layout
@@ -118,12 +119,17 @@ class LocalJob:
         self._frozen.discard(host)
         self._nodes.thaw(host)
 
+    def sync_tensorboard(self) -> None:
+        for layout in self._layouts.values() if "TensorBoardOutputConfig" in self._folder.request else ():
+            sync_tensorboard(layout.tensorboard, self._folder.tensorboard)
+
     def remove(self) -> None:
         for sync in self._syncs:
             sync.stop()
         self._nodes.remove()
         for reader in self._readers:
             reader.join(_DRAIN_SECONDS)
+        self.sync_tensorboard()
 
     def upload(self) -> list[str]:
         """Collect model and output, and return warnings. Checkpoints get no last flush, as AWS promises none."""

@@ -29,6 +29,7 @@ from orchestrator.contract.layout import STOP_GRACE_SECONDS
 from orchestrator.contract.loglines import AGENT, tag_line
 
 _TICK_SECONDS = 0.1
+_TENSORBOARD_SECONDS = 1
 _FAILURE_GRACE_SECONDS = 30  # for the other nodes to end by themselves after one has failed
 
 
@@ -87,7 +88,7 @@ class Supervisor:
         self._time_limit = min(self._time_limit, time.monotonic() + limit)
 
     def _watch(self) -> None:
-        terminate_at, terminated = math.inf, False
+        terminate_at, terminated, sync_at = math.inf, False, 0.0
         while self._job.running() and (now := time.monotonic()) < self._kill_at:
             if self._job.has_failure() and not self._stop_reason:
                 self._failed = True
@@ -103,6 +104,9 @@ class Supervisor:
                 self._job.terminate()
             while not self._orders.empty():
                 self._handle_order(self._orders.get())
+            if now >= sync_at:
+                sync_at = now + _TENSORBOARD_SECONDS
+                self._job.sync_tensorboard()
             self._log_warnings()
             time.sleep(_TICK_SECONDS)
 

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ def _groups_of(request: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def channel_uris(request: dict[str, Any]) -> dict[str, str | None]:
+def channel_uris(request: Mapping[str, Any]) -> dict[str, str | None]:
     """Return each channel's S3 URI, or None for a file system."""
     return {
         channel["ChannelName"]: channel["DataSource"].get("S3DataSource", {}).get("S3Uri")

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,8 @@ from orchestrator.aws.s3 import as_folder, list_objects, open_object, split_uri
 from orchestrator.aws.stack import stack_outputs
 from orchestrator.aws.uploads import upload_folder
 from orchestrator.backends import notes
-from orchestrator.backends.base import Description, LogLine, Review, Tail
+from orchestrator.backends.base import Description, LogLine, Place, Review, Tail
+from orchestrator.backends.sagemaker import removal
 from orchestrator.backends.sagemaker.checkpoints import S3Checkpoints
 from orchestrator.backends.sagemaker.control import SageMakerControl
 from orchestrator.backends.sagemaker.description import describe, summarise
@@ -44,6 +45,7 @@ class SageMakerBackend:
         self._region = region
         self._created = time.time()
         self._aws = Aws(region)
+        self._ended: dict[tuple[str, str], dict[str, Any]] = {}  # what `prefetch` found, by region and name
 
     def resolve(self, job: "Job", *, dry_run: bool, progress: Progress) -> "Target":
         from orchestrator.backends.sagemaker.target import resolve  # the job model is slow to import
@@ -78,8 +80,17 @@ class SageMakerBackend:
     def describe(self, name: str) -> Description:
         return describe(self._job(name))
 
-    def runs(self, limit: int) -> list[Description]:
-        return [summarise(job) for job in training.list_jobs(self._aws, limit)]
+    def runs(self, since: float = 0, containing: str = "") -> Iterator[Description]:
+        return map(summarise, training.list_jobs(self._aws, since, containing))
+
+    def prefetch(self, names: Sequence[str]) -> dict[str, Description]:
+        found = {}
+        with suppress(AwsError):  # the caller may not be allowed to search
+            for job in training.search_jobs(self._aws, names):
+                found[job["TrainingJobName"]] = description = describe(job)
+                if description.ended:
+                    self._ended[self._aws.region, description.name] = job
+        return found
 
     def logs(
         self,
@@ -121,18 +132,23 @@ class SageMakerBackend:
                     return location
         return None
 
-    def manifests(self, since: float) -> list[str]:
-        locations = []
+    def manifests(self) -> dict[str, float]:
+        changed: dict[str, float] = {}
         for bucket in self._manifest_buckets():
             folder = manifest_uri(bucket, "").rpartition("/")[0] + "/"
             with suppress(AwsError):  # it may be of another account
-                locations += [
-                    folder + one.name for one in list_objects(self._aws, folder) if one.modified >= int(since)
-                ]
-        return locations
+                changed |= {folder + one.name: one.modified for one in list_objects(self._aws, folder)}
+        return changed
 
-    def read_staged(self, name: str, channel: str, file: str) -> bytes:
-        sources = {one["ChannelName"]: one["DataSource"] for one in self._job(name).get("InputDataConfig", [])}
+    def places(self, run: Description, jobs: Sequence[str]) -> list[Place]:
+        return removal.places(self._aws, run, jobs)
+
+    def remove(self, places: Sequence[Place], jobs: Sequence[str]) -> list[str]:
+        return removal.remove(self._aws, places, jobs)
+
+    def read_staged(self, request: Mapping[str, Any], channel: str, file: str) -> bytes:
+        name = request["TrainingJobName"]
+        sources = {one["ChannelName"]: one["DataSource"] for one in request.get("InputDataConfig", [])}
         if "S3DataSource" not in sources.get(channel, {}):
             raise OrchestratorError(f"{name} was not submitted from a job file; start it again the way it was made")
         uri = as_folder(sources[channel]["S3DataSource"]["S3Uri"]) + file
@@ -170,7 +186,7 @@ class SageMakerBackend:
             self._given_region = arn["region"]  # later calls bring only the name, which another region may have too
         name = arn["name"] if arn else name_or_arn
         self._use_region(self._given_region or notes.region_of(name))
-        return training.describe_job(self._aws, name)
+        return self._ended.get((self._aws.region, name)) or training.describe_job(self._aws, name)
 
     def _use_region(self, region: str | None) -> None:
         if region and region != self._region:

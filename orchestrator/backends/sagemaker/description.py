@@ -22,7 +22,7 @@ _BEFORE_TRAINING = (
 _REQUEST_FIELDS = (
     "TrainingJobName AlgorithmSpecification RoleArn HyperParameters Environment InputDataConfig OutputDataConfig "
     "ResourceConfig VpcConfig StoppingCondition CheckpointConfig RetryStrategy EnableManagedSpotTraining "
-    "EnableNetworkIsolation EnableInterContainerTrafficEncryption"
+    "EnableNetworkIsolation EnableInterContainerTrafficEncryption TensorBoardOutputConfig"
 )
 
 
@@ -54,6 +54,8 @@ def describe(job: dict[str, Any]) -> Description:
         request={field: job[field] for field in _REQUEST_FIELDS.split() if field in job},
         warnings=_warnings(job, reason),
         checkpoint_location=checkpoint_prefix(job),
+        tensorboard_location=job.get("TensorBoardOutputConfig", {}).get("S3OutputPath"),
+        final_metrics=_final_metrics(job) if state in FINAL_STATES else None,
         stop_began=job["TrainingJobStatus"] == "Stopping" or "Stopping" in _phase_names(job),
     )
 
@@ -77,6 +79,10 @@ def _end(job: dict[str, Any]) -> float | None:
     """Return when the job ended, or None if it has not. One that never got its instances has no TrainingEndTime."""
     moment: datetime | None = job.get("TrainingEndTime") or job.get("LastModifiedTime")
     return moment.timestamp() if moment and _state(job) in FINAL_STATES else None
+
+
+def _final_metrics(job: dict[str, Any]) -> dict[str, float]:
+    return {metric["MetricName"]: metric["Value"] for metric in job.get("FinalMetricDataList", ()) if "Value" in metric}
 
 
 def _time_limit(job: dict[str, Any]) -> str | None:

@@ -53,7 +53,11 @@ def _locations(job: dict[str, Any]) -> dict[str, str]:
     usual = f"{as_folder(config.get('S3OutputPath', ''))}{job['TrainingJobName']}/output/model{suffix}"
     model = job.get("ModelArtifacts", {}).get("S3ModelArtifacts") or usual
     beside = model.rstrip("/").rpartition("/")[0]
-    return {"model": model, "output": f"{beside}/output{'.tar.gz' if model.endswith('.tar.gz') else ''}"}
+    locations = {"model": model, "output": f"{beside}/output{'.tar.gz' if model.endswith('.tar.gz') else ''}"}
+    # A raw field may name a prefix that many runs share.
+    tensorboard = job.get("TensorBoardOutputConfig", {}).get("S3OutputPath", "")
+    is_own = tensorboard.startswith(as_folder(config.get("S3OutputPath", ""))) and tensorboard.endswith("/tensorboard")
+    return locations | ({"tensorboard": tensorboard} if is_own else {})
 
 
 def _fetch_archive(aws: Aws, uri: str, unpacked: Unpacked, on_bytes: OnBytes) -> None:

@@ -34,9 +34,8 @@ def review_supervision(aws: Aws, policy: RunPolicy) -> tuple[str | None, list[st
         stack, problem = None, f"it is not known whether the account has a supervisor ({error.brief})"
     if problem or not stack:
         keys = f"{', '.join(needs[:-1])} and {needs[-1]} work" if needs[1:] else f"{needs[0]} works"
-        return f"{keys} only while a client follows this run, as `submit` and `logs -f` do: {problem}", list(
-            _unread_addresses(aws, policy)
-        )
+        follows = "it, as `sweep` and `status --watch` do" if policy.sweep else "this run, as `submit` and `logs -f` do"
+        return f"{keys} only while a client follows {follows}: {problem}", list(_unread_addresses(aws, policy))
     outdated = why_outdated(stack.supervisor, check_botocore=False)
     return None, [*([f"{outdated}; {UPDATE_FIX}"] if outdated else []), *unreachable_targets(stack, policy)]
 
@@ -49,7 +48,7 @@ def why_not_supervised(aws: Aws, stack: StackOutputs | None, policy: RunPolicy |
         request = policy.choices[0].request
         if split_uri(variable_of(request, MANIFEST_VARIABLE) or "")[0] != stack.bucket:
             return "the supervisor watches only the stack's bucket; leave `bucket` out"
-        if policy.times and request["RoleArn"] != stack.role:
+        if (policy.times or policy.sweep) and request["RoleArn"] != stack.role:
             return "the supervisor starts jobs only with the stack's role; leave `role` out"
     last = max([stack.changed, *(beat.modified for beat in list_objects(aws, heartbeat_uri(stack.bucket)))])
     if (silent := time.time() - last) > _SILENT_SECONDS:
@@ -83,4 +82,5 @@ def _unread_addresses(aws: Aws, policy: RunPolicy) -> Iterator[str]:
 def _needs(policy: RunPolicy) -> dict[str, bool]:
     # SageMaker itself keeps a budget, and the wait of an on-demand job for accelerators.
     stops_waiting = any(choice.max_pending and not is_pending_limit_kept(choice.request) for choice in policy.choices)
-    return {"relaunch": policy.times > 0, "notify": bool(policy.notify), "max_pending": stops_waiting}
+    needs = {"relaunch": policy.times > 0, "notify": bool(policy.notify), "max_pending": stops_waiting}
+    return {"the sweep's queue": bool(policy.sweep), **needs}

@@ -40,6 +40,8 @@ def command(
     if checkpoint and fetched.saved:
         out.say(f"Fetched {name_checkpoint(fetched.name)}, {saved_ago(fetched.saved)}")
     parts = {part: folder / part for part in ([CHECKPOINT_FOLDER] if checkpoint else ["model", "output"])}
+    if not checkpoint and found.describe().tensorboard_location and (folder / "tensorboard").is_dir():
+        parts["tensorboard"] = folder / "tensorboard"
     for path in parts.values():
         if sizes := [file.lstat().st_size for _, file in files_below(path)]:
             out.say((str(path), "bold"), f" holds {len(sizes):,} file{'s' * (len(sizes) > 1)}, {decimal(sum(sizes))}")

@@ -7,7 +7,9 @@ from orchestrator.cli.options import (
     RegionOption,
     RunArgument,
     SetOption,
+    StopOnCancelOption,
     YesOption,
+    check_start_options,
 )
 from orchestrator.cli.output import Output
 
@@ -17,6 +19,7 @@ def command(
     overrides: SetOption = None,
     name: NameOption = None,
     detach: DetachOption = False,
+    stop_on_cancel: StopOnCancelOption = False,
     yes: YesOption = False,
     region: RegionOption = None,
     as_json: JsonOption = False,
@@ -29,5 +32,6 @@ def command(
     from orchestrator.runs.launch import Launch
     from orchestrator.runs.lookup import find_run
 
+    check_start_options(detach=detach, stop_on_cancel=stop_on_cancel)
     launch = Launch.resuming(find_run(run, region), overrides or (), name=name)
-    start_and_follow(Output(as_json), launch, detach=detach, yes=yes)
+    start_and_follow(Output(as_json), launch, detach=detach, yes=yes, stop_on_cancel=stop_on_cancel)

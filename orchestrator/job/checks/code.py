@@ -88,7 +88,7 @@ class _ImportScanner:
         if not found and not self._may_install and f"src/{parts[0]}/__init__.py" in self._bundle:
             self.messages.append(
                 f"{who} {parts[0]}, which Python will not find in src/; "
-                'add env: {PYTHONPATH: "src:${env.PYTHONPATH}"}, or requirements with the line `-e .`'
+                'add env: {PYTHONPATH: "src:${env.PYTHONPATH}"}, or requirements: pyproject.toml'
             )
 
 

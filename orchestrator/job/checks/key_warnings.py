@@ -13,7 +13,7 @@ from orchestrator.job.request.build import instances_of
 from orchestrator.job.request.images import may_bring_own_torch, why_image_cannot_run
 from orchestrator.job.spec.model import Job, Relaunch
 
-_PLACEHOLDER = re.compile(rf"\$\{{(inputs\.[\w.-]+|{'|'.join(PLACEHOLDERS)})\}}")
+_PLACEHOLDER = re.compile(rf"\$\{{((?:inputs|hp)\.[\w.-]+|{'|'.join(PLACEHOLDERS)})\}}")
 _SHELL_VARIABLE = re.compile(r"\$\$|\$(\w+)|\$\{(\w+)(?::?[-+][^}]*)?\}")
 _ON_EVERY_NODE = re.compile(r"HOME|PATH|LD_LIBRARY_PATH|SM_[A-Z_]+|TRAINING_JOB_NAME|ORCHESTRATOR_CHECKPOINT_DIR")
 _PER_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -37,10 +37,11 @@ def key_warnings(job: Job, request: Mapping[str, Any]) -> Iterator[str]:
         yield "checkpoints.keep has no effect without checkpoints.sync: agent."
     for name, value in job.env.items():
         yield from _variable_warnings(job, name, value)
-    for section, entries in (("env", job.env), ("hyperparameters", job.hyperparameters)):
-        for name, text in entries.items():
-            if match := _PLACEHOLDER.search(text or ""):
-                yield f"{section}.{name} is sent as typed: {match[0]} is filled only in steps and artifacts."
+    for name, text in job.hyperparameters.items():
+        if match := _PLACEHOLDER.search(text or ""):
+            yield f"hyperparameters.{name} is sent as typed: {match[0]} is filled only in steps, env and artifacts."
+    if job.tensorboard and not any("tensorboard" in text for text in (*job.train, *job.env.values())):
+        yield "tensorboard syncs only ${tensorboard_dir}, which neither train nor env gives to the script."
 
 
 def _relaunch_warnings(job: Job, relaunch: Relaunch) -> Iterator[str]:
@@ -60,6 +61,10 @@ def _variable_warnings(job: Job, name: str, value: str) -> Iterator[str]:
     looks_secret = name.upper().endswith(("_TOKEN", "_SECRET", "PASSWORD", "_API_KEY", "_ACCESS_KEY"))
     if value and looks_secret and not variables_in(value):
         yield f"env.{name} looks like a secret, and anyone who can see the job can read it; move it to secrets."
+    for match in _PLACEHOLDER.finditer(value):
+        if match[1] not in job.placeholders:
+            why = "it needs `tensorboard: true`" if match[1] == "tensorboard_dir" else "the job has no such entry"
+            yield f"env.{name} keeps {match[0]} as typed, as {why}."
     for other in variables_in(value):
         if other in _PER_RANK_VARIABLES and other not in job.env:
             yield f"env.{name} is filled once per node, before there are ranks, so ${{env.{other}}} will be empty."

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-from orchestrator.contract.commands import PLACEHOLDERS, WORD_PLACEHOLDERS, placeholders_in
+from orchestrator.contract.commands import WORD_PLACEHOLDERS, placeholders_in
 from orchestrator.job.spec.model import Job
 from orchestrator.job.spec.problems import Key, Problem, nearest
 
 
 def placeholder_problems(job: Job) -> Iterator[Problem]:
     """Yield a problem for each placeholder that is unclosed, unknown, or not allowed where it stands."""
-    known = {*PLACEHOLDERS, *(f"inputs.{name}" for name in job.inputs)}
-    known |= {f"hp.{name}" for name, value in job.hyperparameters.items() if value is not None}
+    known = job.placeholders
     in_steps = known | set(WORD_PLACEHOLDERS)
     places: list[tuple[Key, list[str], set[str]]] = [
         (("prepare",), job.prepare, in_steps),
@@ -37,6 +36,8 @@ def placeholder_problems(job: Job) -> Iterator[Problem]:
 def _unknown(name: str, allowed: set[str], job: Job) -> str:
     if name == "checkpoint":
         return "${checkpoint} is known only in resume.args; did you mean ${checkpoint_dir}?"
+    if name == "tensorboard_dir":
+        return "${tensorboard_dir} needs `tensorboard: true`; add it"
     if name.startswith("hp.") and name[3:] in job.hyperparameters:
         return f"${{{name}}} has no value, as that hyperparameter is null; give it one"
     meant = nearest(name, allowed)

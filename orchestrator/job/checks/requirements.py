@@ -7,7 +7,9 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from orchestrator.contract.layout import SAGEMAKER_ROOT
+from orchestrator.contract.names import name_some
 from orchestrator.job.checks.paths import how_to_send, is_outside, why_not_on_node
+from orchestrator.job.project import ProjectError, is_project_file, read_project
 from orchestrator.job.request.build import is_isolated
 from orchestrator.job.request.bundle import is_excluded
 from orchestrator.job.request.images import has_own_image, is_on_amazon_linux
@@ -16,10 +18,9 @@ from orchestrator.job.spec.model import BuiltImage, Job
 from orchestrator.job.spec.problems import Problem
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
-_READ_BY_UV = (*_PROJECT_FILES, "setup.cfg")
+_READ_BY_UV = ("setup.py", "setup.cfg")
 _OTHER_FORMATS = {
     **dict.fromkeys(_READ_BY_UV, "name a requirements.txt with the line `-e .`, which installs the project too"),
-    "uv.lock": "run `uv export --no-hashes -o requirements.txt`, and name that",
     "poetry.lock": "run `poetry export -o requirements.txt`, and name that",
     **dict.fromkeys(("Pipfile", "Pipfile.lock"), "run `pipenv requirements > requirements.txt`, and name that"),
     **dict.fromkeys(("environment.yml", "environment.yaml"), "list its packages in a requirements.txt, and name that"),
@@ -42,6 +43,9 @@ def requirement_problems(job: Job) -> Iterator[Problem]:
     if (reason := why_not_on_node(job.source, name)) or not job.source:
         yield _problem(str(reason))
         return
+    if is_project_file(name):
+        yield from _project_problems(job, job.source, name)
+        return
     if fix := _OTHER_FORMATS.get(file_name := PurePosixPath(name).name):
         may_have_only_uv = has_own_image(job) and file_name in _READ_BY_UV
         yield _problem(f"{name} is not a pip requirements file; {fix}", is_certain=not may_have_only_uv)
@@ -58,6 +62,36 @@ def requirement_problems(job: Job) -> Iterator[Problem]:
 
 def _problem(message: str, *, is_certain: bool = True) -> Problem:
     return Problem(("requirements",), message, depends_on=("source", "image"), is_certain=is_certain)
+
+
+def _project_problems(job: Job, source: Path, name: str) -> Iterator[Problem]:
+    try:
+        project = read_project(source / name)
+    except ProjectError as error:
+        yield _problem(str(error))
+        return
+    folder = os.path.dirname(name)
+    for path in (os.path.normpath(os.path.join(folder, inner)) for inner in project.projects):
+        if reason := _why_no_project(source, path):
+            yield _problem(f"{name} needs the project in {path}, but {reason}")
+    for file in filter(None, (one.file for one in project.requirements)):
+        if reason := why_not_on_node(source, os.path.join(folder, file)):
+            yield _problem(f"{name} needs {file}, but {reason}")
+    if project.unlocked:
+        yield _problem(f"{name} lacks {name_some(project.unlocked)} of pyproject.toml; run `uv lock`", is_certain=False)
+    pins = (
+        one.line
+        for one in project.requirements
+        if one.name == "torch" and re.search(r"==|~=|<|@", one.line.partition(";")[0])
+    )
+    if not project.is_locked and (pin := next(pins, None)):
+        message = (
+            f"the image's torch is kept, although {name} asks for {pin}; for another, choose an `image` that has it"
+        )
+        yield _problem(message, is_certain=False)
+    lines = [one.line for one in project.requirements if not one.for_torch]
+    yield from _network_problems(job, [*lines, *(project.build_requires if project.projects else ())])
+    yield from _libgl_problems(job, lines)
 
 
 def _line_problems(job: Job, source: Path, listing: str, line: str) -> Iterator[Problem]:

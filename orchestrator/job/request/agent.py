@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[2]
+INSTALLER = _PACKAGE / "node" / "scripts" / "install_project.py"  # which images and local runs use too
 _NODE_FOLDERS = ("contract", "diagnosis", "node")
 _MAIN = b"import sys\n\nfrom orchestrator.node.entrypoint import main\n\nsys.exit(main())\n"
 

@@ -11,7 +11,7 @@ from orchestrator.contract.layout import Layout
 from orchestrator.contract.loglines import rank_source, tag_line
 from orchestrator.contract.plan import Plan
 from orchestrator.contract.relaunch import MANIFEST_VARIABLE, NONCE_VARIABLE, manifest_uri
-from orchestrator.contract.variables import variables_in
+from orchestrator.contract.variables import needs_filling
 from orchestrator.job.request.submission import Choice, RunPolicy, Target
 from orchestrator.job.spec.document import Quoted
 from orchestrator.job.spec.model import Input, Job, Vpc
@@ -36,6 +36,8 @@ def build_request(job: Job, target: Target, name: str, nonce: str, staged: Mappi
     # With the nonce, a name that is used again after DeleteTrainingJob never finds the old job's checkpoints.
     store = f"{root}/checkpoints/{name}/{nonce}/"
     synced = {"S3Uri": store, "LocalPath": Layout().checkpoints.as_posix()}
+    tensorboard = {"S3OutputPath": f"{root}/runs/{name}/tensorboard", "LocalPath": Layout().tensorboard.as_posix()}
+    filled_on_node = _filled_on_node(job)
     request = {
         "TrainingJobName": name,
         "RoleArn": target.role,
@@ -52,13 +54,14 @@ def build_request(job: Job, target: Target, name: str, nonce: str, staged: Mappi
         "OutputDataConfig": {"S3OutputPath": f"{root}/runs"},
         **({"CheckpointConfig": synced} if job.checkpoints.sync == "sagemaker" else {}),
         "Environment": {
-            **{name: value for name, value in job.env.items() if not variables_in(value)},
+            **{name: value for name, value in job.env.items() if name not in filled_on_node},
             NONCE_VARIABLE: nonce,
             **({STORE_VARIABLE: store} if job.checkpoints.sync == "agent" else {}),
             **({MANIFEST_VARIABLE: manifest_uri(target.bucket, name)} if job.has_manifest else {}),
         },
         **_without_empty(
             HyperParameters=_sent_hyperparameters(job),
+            TensorBoardOutputConfig=job.tensorboard and tensorboard,
             EnableManagedSpotTraining=job.spot,
             EnableNetworkIsolation=job.network_isolation,
             VpcConfig=_vpc(job, target),
@@ -96,7 +99,9 @@ def build_plan(job: Job) -> Plan:
         test_transport_first=job.transport.test_first,
         allow_gloo=job.transport.allow_gloo,
         secrets=job.secrets,
-        env={name: value for name, value in job.env.items() if variables_in(value) and name not in raw_environment},
+        env={name: value for name, value in _filled_on_node(job).items() if name not in raw_environment},
+        tensorboard=job.tensorboard,
+        metrics=job.metrics,
         hyperparameters=_sent_hyperparameters(job),
         text_hyperparameters=[name for name, value in job.hyperparameters.items() if isinstance(value, Quoted)],
         null_hyperparameters=[name for name, value in job.hyperparameters.items() if value is None],
@@ -135,6 +140,11 @@ def instances_of(job: Job) -> list[str]:
 def is_isolated(job: Job) -> bool:
     """Return whether network isolation is on, by the job's key or by a raw field."""
     return str(job.sagemaker.get("EnableNetworkIsolation", job.network_isolation)).lower() == "true"
+
+
+def _filled_on_node(job: Job) -> dict[str, str]:
+    placeholders = job.placeholders
+    return {name: value for name, value in job.env.items() if needs_filling(value, placeholders)}
 
 
 def _sent_hyperparameters(job: Job) -> dict[str, str]:

@@ -3,8 +3,8 @@
 import functools
 import gzip
 import heapq
+import io
 import os
-import subprocess
 import tarfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import IO
 from pathspec import GitIgnoreSpec
 
 from orchestrator.contract.errors import UsageError
+from orchestrator.job.request.git import tracked_files
 from orchestrator.job.text import read_lines
 
 BIG_BUNDLE = 50_000_000  # bytes
@@ -34,7 +35,7 @@ def source_files(folder: Path) -> dict[str, Path]:
     """
     files = dict(_walk(folder, folder, _inherited_rules(folder, _IGNORE_FILES), ()))
     is_ignored = _matcher(folder, _OWN_IGNORE_FILES)
-    for name in _tracked_files(folder):
+    for name in tracked_files(folder):
         if name not in files and not is_ignored(name) and os.path.isfile(folder / name):
             files[name] = folder / name
     return dict(sorted(files.items()))
@@ -48,22 +49,26 @@ def all_files(folder: Path) -> dict[str, Path]:
 def is_excluded(folder: Path, name: str) -> bool:
     """Return whether the ignore rules keep this name out of the bundle."""
     return _matcher(folder, _IGNORE_FILES)(name) and (
-        _matcher(folder, _OWN_IGNORE_FILES)(name) or name not in _tracked_files(folder)
+        _matcher(folder, _OWN_IGNORE_FILES)(name) or name not in tracked_files(folder)
     )
 
 
-def write_bundle(files: Mapping[str, Path], output: IO[bytes]) -> None:
+def write_bundle(files: Mapping[str, Path | bytes], output: IO[bytes]) -> None:
     """Write a .tar.gz that depends on nothing but the files' names, contents and executable bits."""
     with (
         gzip.GzipFile(filename="", mode="wb", compresslevel=1, fileobj=output, mtime=0) as compressed,
         tarfile.open(fileobj=compressed, mode="w") as archive,
     ):
-        for name, path in files.items():
-            with path.open("rb") as file:
+        for name, contents in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.mtime = 946684800  # any fixed date, but pip cannot build a wheel of files from before 1980
+            if isinstance(contents, bytes):
+                entry.size = len(contents)
+                archive.addfile(entry, io.BytesIO(contents))
+                continue
+            with contents.open("rb") as file:
                 status = os.fstat(file.fileno())
-                entry = tarfile.TarInfo(name)
                 entry.size, entry.mode = status.st_size, 0o755 if status.st_mode & 0o100 else 0o644
-                entry.mtime = 946684800  # any fixed date, but pip cannot build a wheel of files from before 1980
                 archive.addfile(entry, file)
 
 
@@ -93,21 +98,6 @@ def _walk(root: Path, folder: Path, rules: _Rules | None, above: tuple[Path, ...
             yield from _walk(root, path, rules, (*above, real))
         elif os.path.isfile(path):  # not a socket, a pipe or a broken link
             yield path.relative_to(root).as_posix(), path
-
-
-def _tracked_files(folder: Path) -> list[str]:
-    """Return the files that git tracks, or none without git or a repository.
-
-    Files marked assume-unchanged or skip-worktree are left out, as their local edits may hold a password.
-    """
-    # A repository's own settings can name a program to run as its file monitor, or to fetch what a clone lacks.
-    git = ["git", "-c", "core.fsmonitor=false", "-C", str(folder), "ls-files", "-z", "-v", "--recurse-submodules"]
-    environment = {**os.environ, "GIT_ALLOW_PROTOCOL": ""}
-    try:
-        listed = subprocess.run(git, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError):
-        return []
-    return [entry[2:] for entry in os.fsdecode(listed).split("\0") if entry.startswith(("H ", "M "))]
 
 
 def _matcher(folder: Path, ignore_files: Sequence[str]) -> Callable[[str], bool]:

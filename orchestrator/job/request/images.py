@@ -5,6 +5,7 @@ from contextlib import redirect_stdout
 
 from orchestrator.contract.errors import UsageError
 from orchestrator.job.instances import has_gpus
+from orchestrator.job.project import is_project_file
 from orchestrator.job.request.build import instances_of
 from orchestrator.job.spec.model import AwsImage, BuiltImage, Job
 
@@ -74,7 +75,8 @@ def why_image_cannot_run(job: Job, instance: str) -> str | None:
 
 def may_bring_own_torch(job: Job, instance: str) -> bool:
     """Return whether the job may install a build of torch that still supports this type's GPUs."""
-    return bool(job.requirements or job.prepare) and not instance.startswith(_ARM)
+    has_pip_file = job.requirements and not is_project_file(job.requirements)
+    return bool(has_pip_file or job.prepare) and not instance.startswith(_ARM)
 
 
 def default_image(region: str, *, gpu: bool, pytorch: str | None = None) -> str:

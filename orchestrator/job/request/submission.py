@@ -41,6 +41,15 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class SweepPlace:
+    """A run's place in a sweep, whose runs start in the order of their numbers."""
+
+    name: str
+    number: int  # from 1
+    parallel: int  # how many of the sweep's runs may go on at once
+
+
+@dataclass(frozen=True)
 class RunPolicy:
     """What a job file says about the run as a whole."""
 
@@ -51,9 +60,12 @@ class RunPolicy:
     notify: list[str] = field(default_factory=list)
     secrets: dict[str, str] = field(default_factory=dict)  # the references of the webhooks' addresses, by name
     commits_saves: bool = True
+    sweep: SweepPlace | None = None
 
     def waits_after(self, refusal: RefusalKind | None) -> bool:
         """Return whether the run goes on when its job is refused in this way."""
+        if self.sweep and refusal == "quota-in-use":
+            return True
         reason = {"quota-in-use": "quota", "quota-too-low": "quota", "capacity": "capacity"}.get(refusal or "")
         return self.times > 0 and reason in self.when and (refusal != "quota-too-low" or len(self.choices) > 1)
 

@@ -20,7 +20,7 @@ def make_upload(channel: str, files: Mapping[str, Path | bytes], bucket: str) ->
     return Upload(channel, f"s3://{bucket}/{ROOT_PREFIX}/staged/{channel}/{content_hash(files)}/", dict(files))
 
 
-def source_upload(files: Mapping[str, Path], bucket: str) -> Upload:
+def source_upload(files: Mapping[str, Path | bytes], bucket: str) -> Upload:
     """Pack the source bundle as an Upload. A big one is a temporary file, which lasts as long as the Upload does."""
     descriptor, name = tempfile.mkstemp(prefix="orchestrator-source-", suffix=".tar.gz")
     path = Path(name)

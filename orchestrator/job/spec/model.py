@@ -4,15 +4,17 @@ Users read the docstrings and descriptions here, in their editor and in docs/job
 """
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, PrivateAttr, Tag, model_validator
 
 from orchestrator.contract.checkpoints import DEFAULT_KEEP
+from orchestrator.contract.commands import PLACEHOLDERS
 from orchestrator.contract.durations import format_duration
 from orchestrator.contract.plan import DEFAULT_HANG_TIMEOUT, DEFAULT_RESTARTS
-from orchestrator.contract.relaunch import MAX_JOBS, RELAUNCH_REASONS
+from orchestrator.contract.relaunch import MAX_JOBS, RELAUNCH_REASONS, SWEEP_TAG
 from orchestrator.job.spec import values
 from orchestrator.job.spec.problems import Origins
 from orchestrator.job.spec.values import Duration, Step, Text, Texts, VariableName, matching
@@ -217,7 +219,9 @@ class Job(Section):
     version: int = Field(JOB_VERSION, ge=1, le=JOB_VERSION, description="The version of this format.")
     name: Annotated[Text, matching(r"(?s).*\S.*", "a word or two")] = Field(description="Starts each run's name.")
     source: Path | None = Field(None, description="The folder that is sent with the job. Steps run in it.")
-    requirements: Text | None = Field(None, description="A pip requirements file in `source`, installed per node.")
+    requirements: Text | None = Field(
+        None, description="A pip requirements file, pyproject.toml or uv.lock in `source`, installed per node."
+    )
     image: Image | None = Field(
         None, description="An image's URI, or a map. By default AWS's PyTorch image, GPU or CPU to match `instance`."
     )
@@ -261,7 +265,7 @@ class Job(Section):
         {}, description="Scalars keep their spelling, lists and maps become JSON, and null is left out."
     )
     env: dict[VariableName, Text] = Field(
-        {}, description="Variables for every step, which may use `${env.NAME}`. Anyone who sees the job sees them."
+        {}, description="Variables for every step, which may use placeholders. Anyone who sees the job sees them."
     )
     secrets: dict[VariableName, values.SecretReference] = Field(
         {}, description="Variables read on the node from `secretsmanager:NAME` or `ssm:/PATH`; locally, from your own."
@@ -294,6 +298,7 @@ class Job(Section):
     metrics: dict[str, values.Metric] = Field(
         {}, description="By name, a regular expression for rank 0's lines. The first group that matches is the value."
     )
+    tensorboard: bool = Field(False, description="Sync `${tensorboard_dir}` to the bucket while the job runs.")
     local: dict[str, Any] = Field(
         {}, description="Any of the other keys, to override for `--on local` and `--on compose`."
     )
@@ -306,7 +311,15 @@ class Job(Section):
     @property
     def has_manifest(self) -> bool:
         """Whether the run is more than its first job, so that something must decide about it later."""
-        return bool((self.relaunch and self.relaunch.times) or self.budget or self.max_pending or self.notify)
+        is_relaunched = self.relaunch and self.relaunch.times
+        return bool(is_relaunched or self.budget or self.max_pending or self.notify or SWEEP_TAG in self.tags)
+
+    @property
+    def placeholders(self) -> set[str]:
+        """The names of the placeholders that become one word in this job."""
+        names = {*PLACEHOLDERS, *(f"inputs.{name}" for name in self.inputs)}
+        names |= {f"hp.{name}" for name, value in self.hyperparameters.items() if value is not None}
+        return names if self.tensorboard else names - {"tensorboard_dir"}
 
 
 def for_rehearsal(job: Job) -> Job:
@@ -325,7 +338,7 @@ def as_tree(value: Any) -> Any:
         fields = type(value).model_fields
         given = [name for name in fields if name in value.model_fields_set]
         return {fields[name].alias or name: as_tree(getattr(value, name)) for name in given}
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: as_tree(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [as_tree(item) for item in value]

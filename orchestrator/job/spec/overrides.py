@@ -10,7 +10,7 @@ from orchestrator.job.spec.document import DEPTH_LIMIT, Quoted, UnreadableError,
 from orchestrator.job.spec.model import as_tree
 from orchestrator.job.spec.problems import Key, Origins, Problem
 
-Overrides = Iterable[str] | Mapping[str, Any]
+Overrides = Iterable[str | tuple[str, Any]] | Mapping[str, Any]  # `a.b=c`, or keys with their values
 Tree = dict[str, Any]  # a job as plain dicts, lists and scalars, before it is validated
 
 _TEXT_MAPS = ("env", "secrets", "tags", "metrics")
@@ -20,14 +20,15 @@ _NAMED_MAPS = (*_TEXT_MAPS, "hyperparameters")  # their keys are the user's own,
 def apply_overrides(tree: Tree, overrides: Overrides, origins: Origins) -> list[Problem]:
     """Apply `--set` overrides to the tree in place, and return their mistakes. They also win over `local:`."""
     problems = []
-    for override in [overrides] if isinstance(overrides, str) else overrides:
-        dotted, equals, text = override.partition("=")
+    listed = overrides.items() if isinstance(overrides, Mapping) else overrides
+    for override in [overrides] if isinstance(overrides, str) else listed:
+        dotted, equals, text = override.partition("=") if isinstance(override, str) else (override[0], "=", "")
         key = _split_key(tree, dotted.strip())
         origins.overridden.add(key)
-        if not all(key) or len(key) > DEPTH_LIMIT or not (equals or isinstance(overrides, Mapping)):
+        if not all(key) or len(key) > DEPTH_LIMIT or not equals:
             problems.append(Problem(key, "must be KEY=VALUE, as in --set hyperparameters.epochs=3"))
             continue
-        value = as_tree(overrides[override]) if isinstance(overrides, Mapping) else _read_value(key, text)
+        value = _read_value(key, text) if isinstance(override, str) else as_tree(override[1])
         if not _put(tree, key, value):
             problems.append(Problem(key, "is inside something that is not a map; set the whole value"))
         elif _is_inside_local_replacement(tree, key):
@@ -36,6 +37,11 @@ def apply_overrides(tree: Tree, overrides: Overrides, origins: Origins) -> list[
         elif key[0] != "local":
             remove(tree, ("local", *key))
     return problems
+
+
+def read_override(dotted: str, text: str) -> Any:
+    """Parse a value as `--set` does for this key."""
+    return _read_value(_split_key({}, dotted), text)
 
 
 def with_local(tree: Tree) -> Tree:

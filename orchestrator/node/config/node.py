@@ -65,6 +65,8 @@ class NodeConfig:
         return {
             **placeholder_values(self.hyperparameters),
             **{f"inputs.{name}": str(layout.channels / name) for name in self.channels},
+            **({"tensorboard_dir": str(layout.tensorboard)} if self.plan.tensorboard else {}),
+            "run": self.run,
             "hyperparameters_file": str(self.hyperparameters_file),
             "model_dir": str(layout.model),
             "output_dir": str(layout.output),
@@ -99,7 +101,7 @@ class NodeConfig:
             ORCHESTRATOR_CHECKPOINT_DIR=str(self.layout.checkpoints),
             ORCHESTRATOR_ATTEMPT=str(attempt_number),
         )
-        variables = with_filled(variables, self.plan.env)
+        variables = with_filled(variables, self.plan.env, self.placeholders())
         variables |= hardware.efa_defaults(variables, self.folder)
         if os.path.dirname(sys.executable) not in variables.get("PATH", "").split(os.pathsep):
             _prepend(variables, "PATH", os.path.dirname(sys.executable))

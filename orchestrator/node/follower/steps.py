@@ -13,7 +13,7 @@ import tarfile
 from pathlib import Path
 
 from orchestrator.contract.commands import is_python, parse_train
-from orchestrator.contract.layout import SECRETS_VARIABLE
+from orchestrator.contract.layout import PROJECT_REQUIREMENTS_FILE, SECRETS_VARIABLE
 from orchestrator.diagnosis.exits import step_failure
 from orchestrator.diagnosis.tracebacks import last_error
 from orchestrator.node.config.node import NodeConfig
@@ -103,6 +103,9 @@ class Steps:
         file = toolkit_requirements(config.folder) if config.for_toolkit else config.plan.requirements
         if not file:
             return None
+        listing = (config.folder / file).with_name(PROJECT_REQUIREMENTS_FILE)
+        if not file.endswith(".txt") and listing.is_file():
+            return ["python", str(place_script("install_project.py", config.scratch)), str(listing)]
         if not importlib.util.find_spec("pip") and shutil.which("uv"):
             return ["uv", "pip", "install", "--python", sys.executable, "-r", file]
         return ["python", "-m", "pip", "install", "--disable-pip-version-check", "--quiet", "-r", file]

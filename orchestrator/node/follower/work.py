@@ -6,6 +6,7 @@ import json
 import math
 import os
 import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ from orchestrator.node.link.calls import Call
 from orchestrator.node.link.network import addresses_of, free_port
 from orchestrator.node.log.console import Console
 from orchestrator.node.model.folder import ModelFolder, ModelListing, ModelShare
+from orchestrator.node.model.leftovers import leftover_warning
 from orchestrator.node.outcome import Outcome
 from orchestrator.node.rank.local_ranks import LocalRanks
 from orchestrator.node.system import hardware
@@ -64,6 +66,7 @@ class NodeWork:
         self._phase = ""
         self._port_before_training = free_port()
         self._stop_deadline: float | None = None
+        self._first_trained: float | None = None  # by the clock of the files' times
 
     async def carry_out(self, order: orders.Order[Any], attempt: AttemptConfig) -> object:
         """Carry out an order, and return the result that its type names. Raises JobFailure."""
@@ -171,6 +174,7 @@ class NodeWork:
 
     async def _train(self, checkpoint: str, attempt: AttemptConfig) -> None:
         self.enter("training")
+        self._first_trained = self._first_trained or time.time()
         words = self._config.fill(self._plan.train)
         if checkpoint and self._plan.resume_from:
             words += self._config.fill(self._plan.resume_args, checkpoint=str(self._layout.checkpoints / checkpoint))
@@ -209,6 +213,8 @@ class NodeWork:
             await self._stop_workers(orders.StopWorkers(job_is_stopping=outcome.state == "stopped"), servers_too=True)
             await asyncio.to_thread(self._steps.finish_output)
             self.usage.judge_gpus()
+            if self._config.topology.is_leader and self._first_trained:
+                await self._warn_of_leftovers(self._first_trained)
             keep = share.keep if self._config.topology.publishes else []
             self._console.move_event_file(await asyncio.to_thread(self._model.apply_share, keep, share.drop))
             await self.checkpoints.close()
@@ -216,6 +222,10 @@ class NodeWork:
             self._console.info(f"some results could not be moved, and stay where they are: {error}")
         finally:
             outcome.declare(self._layout, self._console)
+
+    async def _warn_of_leftovers(self, since: float) -> None:
+        if warning := await asyncio.to_thread(leftover_warning, self._config, since):
+            self._console.warn(warning)
 
     async def _run_step(self, name: str, words: list[str], attempt: AttemptConfig, **defaults: str) -> None:
         self.enter(name)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from orchestrator.contract.verdict import Verdict
 from orchestrator.diagnosis import restarts
+from orchestrator.diagnosis.advice import fit_advice
 from orchestrator.diagnosis.evidence import RankState
 from orchestrator.diagnosis.hang_detector import HangDetector, WatchResult
 from orchestrator.diagnosis.preflight import NodeFacts
@@ -36,6 +37,7 @@ class TrainingLoop:
         clock: Clock,
     ) -> None:
         self._plan = plan = config.plan
+        self._folder, self._gpus = config.folder, len(config.gpus)
         self._nodes = nodes
         self._console = console
         self._clock = clock
@@ -63,7 +65,9 @@ class TrainingLoop:
             result = await self._watch()
             if not result.verdict:
                 return next((warning for warning in result.warnings if warning.cause == "teardown-crash"), None)
-            restart = await self._after_failure(result, result.verdict, seconds=self._clock.now() - began)
+            in_src = [path.stem for path in self._folder.glob("src/*")]
+            verdict = fit_advice(result.verdict, gpus=self._gpus, in_src=in_src)
+            restart = await self._after_failure(result, verdict, seconds=self._clock.now() - began)
             if restart.hang_timeout != nodes.attempt.hang_timeout:
                 self._state.hang_timeout = restart.hang_timeout
             self._counts = restart.counts

@@ -5,7 +5,7 @@ import select
 import shutil
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ class Console:
         self.event_file: Path | None = None
         self.held_up_at = float("-inf")  # when a program last had to wait for the reader, by time.monotonic
         self.secrets = Secrets()
+        self.on_relay: Callable[[str, list[str]], None] = lambda source, lines: None
         self._descriptor = descriptor
         self._attempt = 0
         self._sequence = 0
@@ -54,6 +55,7 @@ class Console:
                 self.held_up_at = time.monotonic()
                 self._changed.wait(0.5)
         self._add(tag_line(source, line) for line in lines)
+        self.on_relay(source, lines)
 
     def announce(self, source: str, *lines: str) -> None:
         """Write the agent's own lines under the tag of `source`, without blocking."""

@@ -35,8 +35,12 @@ _OLDEST_ALERT_SECONDS = 3600
 class Decider:
     """Gathers the facts about a run, asks `decide`, and acts. The log is searched at most every `log_seconds`."""
 
-    def __init__(self, backend: Backend, control: RunControl, log_seconds: float = 60) -> None:
-        self.facts = FactFinder(backend, control)
+    def __init__(
+        self, backend: Backend, control: RunControl, log_seconds: float = 60, sweep_ends: dict[str, float] | None = None
+    ) -> None:
+        self.facts = FactFinder(backend, control, sweep_ends)
+        self.has_had_job = False  # as of the last step, as is the name of the run's sweep
+        self.sweep: str | None = None
         self.outbox = Outbox(control)
         self._backend = backend
         self._control = control
@@ -46,6 +50,7 @@ class Decider:
     def step(self) -> Decision:
         """Do all that is due now, and return the last decision. Notifications come last, so none can delay a job."""
         manifest, decision = self._act()
+        self.has_had_job, self.sweep = bool(manifest.jobs), place.name if (place := manifest.policy.sweep) else None
         self.outbox.send(manifest)
         if isinstance(decision, End) and not read_manifest(self._control).manifest.outbox:
             with suppress(OrchestratorError):  # it only saves the timer a read
@@ -76,9 +81,9 @@ class Decider:
         for _ in range(_ROUNDS):
             stored, version = read_manifest(self._control)
             began = time.time()
-            manifest, live = facts = self.facts.update(stored)
+            manifest, live, queue = facts = self.facts.update(stored)
             manifest = self._with_alerts(facts, has_just_ended=bool(manifest.last_ending and not stored.last_ending))
-            decision = decide(manifest, live, now := time.time())
+            decision = decide(manifest, live, now := time.time(), queue)
             if isinstance(decision, CreateJob):
                 self._create(manifest, version, decision)
                 continue
@@ -120,12 +125,12 @@ class Decider:
         self.record_creation(manifest.next_name, claim, error)
 
     def _with_alerts(self, facts: Facts, *, has_just_ended: bool) -> RunManifest:
-        (manifest, live), now = facts, time.time()
+        (manifest, live, queue), now = facts, time.time()
         if not notifications.may_alert(manifest, now):
             return manifest
         job = live or (self.facts.describe(manifest.jobs[-1].name) if has_just_ended else None)
-        if not job:
-            return notifications.with_wait_alert(manifest, now)
+        if not job:  # a sweep's runs are expected to wait for each other
+            return manifest if queue.unended else notifications.with_wait_alert(manifest, now)
         if job.state == "pending" or (live and now < self._search_log_at):
             return manifest
         self._search_log_at = now + self._log_seconds

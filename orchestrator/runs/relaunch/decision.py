@@ -48,7 +48,23 @@ class StopJob:
 Decision = Wait | CreateJob | StopJob | End
 
 
-def decide(manifest: RunManifest, live: Description | None, now: float) -> Decision:
+@dataclass(frozen=True)
+class Queue:
+    """The runs of its sweep that come before a run which has had no job.
+
+    A run starts when fewer than `parallel` of those have not ended, and each of them has a job. As an end is for good,
+    no more than `parallel` ever go on at once, without any lock. And only one run at a time asks for quota.
+    """
+
+    unended: int = 0
+    has_waiting: bool = False
+    moved: float = 0  # when one of them last got a job, or ended
+
+
+NO_QUEUE = Queue()
+
+
+def decide(manifest: RunManifest, live: Description | None, now: float, queue: Queue = NO_QUEUE) -> Decision:
     """Return what to do. `live` is the latest job unless it has ended, in which case the manifest has its verdict."""
     if live:
         return _while_a_job_lives(manifest, live, now)
@@ -56,12 +72,12 @@ def decide(manifest: RunManifest, live: Description | None, now: float) -> Decis
         return Wait("its next job is being created" if manifest.jobs else "its job is being created")
     if manifest.end:
         return manifest.end
-    if manifest.claim and not (manifest.jobs or manifest.refusal or manifest.stop_requested):
+    if manifest.claim and not (manifest.jobs or manifest.refusal or manifest.stop_requested or manifest.policy.sweep):
         # Its user may have seen an error and submitted again, so nobody else starts it.
         if now < manifest.claim.time + SUBMIT_SECONDS:
             return Wait("its job is being created")
         return _end_with_last_job(manifest, "its submit failed or was interrupted")
-    decision = _between_jobs(manifest, now)
+    decision = _between_jobs(manifest, now, queue)
     if manifest.stop_requested and not isinstance(decision, End):
         ending = manifest.last_ending
         return End("stopped", max(manifest.stop_requested, ending.time if ending else 0), "user")
@@ -80,22 +96,24 @@ def _while_a_job_lives(manifest: RunManifest, job: Description, now: float) -> W
     return Wait()
 
 
-def _between_jobs(manifest: RunManifest, now: float) -> Wait | CreateJob | End:
+def _between_jobs(manifest: RunManifest, now: float, queue: Queue) -> Wait | CreateJob | End:
     policy, ending, refusal = manifest.policy, manifest.last_ending, manifest.refusal
     if ending and (explanation := _why_not_relaunch(manifest, ending)) is not None:
         return _end_with_last_job(manifest, explanation)
-    last_news = refusal.last if refusal else ending.time if ending else manifest.created
+    if policy.sweep and (queue.has_waiting or queue.unended >= policy.sweep.parallel):
+        return Wait("it waits for its turn in the sweep")
+    last_news = max(queue.moved, refusal.last if refusal else ending.time if ending else manifest.created)
     if now - last_news > UNWATCHED_SECONDS:
         return _end_with_last_job(manifest, f"no job could be started for {format_duration(now - last_news)}")
 
     number = _choice_after_last_job(manifest)
     if refusal:
         number = refusal.choice
-        if not _is_worth_waiting(manifest, refusal):
+        if not _is_worth_waiting(manifest, refusal, queue):
             if not _may_fall_back(policy, refusal):
                 return _end_with_refusal(manifest, refusal)
             number += 1
-        elif now < refusal.last + min(60, max(5, (refusal.last - refusal.first) / 2)):
+        elif queue.moved <= refusal.last and now < refusal.last + min(60, max(5, (refusal.last - refusal.first) / 2)):
             return Wait(refusal.text)
     elif ending and (pause := _capacity_backoff(manifest, number)) and now < ending.time + pause:
         return Wait(f"the same instances are asked for again after {format_duration(pause)}")
@@ -154,10 +172,12 @@ def _capacity_backoff(manifest: RunManifest, choice: int) -> float:
     return 0 if misses < 2 else min(7200, 900 * 2 ** (misses - 2))
 
 
-def _is_worth_waiting(manifest: RunManifest, refusal: Refusal) -> bool:
+def _is_worth_waiting(manifest: RunManifest, refusal: Refusal, queue: Queue) -> bool:
     if refusal.kind == "later":
         return refusal.last - refusal.first < UNWATCHED_SECONDS
-    policy, waited = manifest.policy, refusal.last - (refusal.quota_since or refusal.first)
+    if refusal.kind == "quota-in-use" and queue.unended:  # its own sweep may be what uses the quota, for any time
+        return True
+    policy, waited = manifest.policy, refusal.last - max(queue.moved, refusal.quota_since or refusal.first)
     has_fallback = refusal.choice + 1 < len(policy.choices)
     may_pass = refusal.kind == "quota-in-use" or (refusal.kind == "capacity" and not has_fallback)
     return may_pass and policy.waits_after(refusal.kind) and waited < quota_wait(policy.choices[refusal.choice])

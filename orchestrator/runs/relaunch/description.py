@@ -28,6 +28,8 @@ def describe_run(
             phases.append(Phase(RELAUNCHING, ending.time, f"Job {number} {REASONS.get(ending.reason or '', 'ended')}"))
     if is_between_jobs and manifest.refusal and not isinstance(decision, End):
         phases.append(Phase("Pending", manifest.refusal.first, _waiting_text(manifest, manifest.refusal)))
+    elif manifest.policy.sweep and not jobs and not isinstance(decision, End):
+        phases = [Phase("Queued", manifest.created, f"Waiting for its turn in the sweep {manifest.policy.sweep.name}")]
     elif manifest.last_ending and isinstance(decision, Wait) and not manifest.claim:
         phases.append(Phase("Pending", manifest.last_ending.time, f"There was no capacity, and {decision.why}"))
 
@@ -88,6 +90,7 @@ def _waiting_text(manifest: RunManifest, refusal: Refusal) -> str:
     if refusal.kind == "quota-in-use":  # AWS's own text has numbers, each change of which would be printed
         name = match[0] if (match := re.search(r"'[^']+'", refusal.text)) else "that it needs"
         limit = format_duration(quota_wait(manifest.policy.choices[refusal.choice]))
+        limit += " after the sweep's earlier runs" if manifest.policy.sweep and not manifest.jobs else ""
         return f"Waiting for up to {limit}, as other jobs are using the quota {name}"
     return f"The job was refused, and is tried again: {refusal.text}"
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from orchestrator.backends.base import FINAL_STATES, Backend, Description, RunControl
 from orchestrator.contract.errors import NoSuchRunError, OrchestratorError
 from orchestrator.contract.layout import STATE_FOLDER
-from orchestrator.contract.relaunch import NONCE_VARIABLE, RELAUNCH_REASONS, variable_of
+from orchestrator.contract.relaunch import NONCE_VARIABLE, RELAUNCH_REASONS, sweep_run_name, variable_of
 from orchestrator.contract.state.payloads import VerdictEvent, parse_event
 from orchestrator.contract.verdict import Verdict, shorten
 from orchestrator.runs.checkpoints.stored import StoreContents
 from orchestrator.runs.relaunch import notifications
-from orchestrator.runs.relaunch.decision import CLAIM_SECONDS
+from orchestrator.runs.relaunch.decision import CLAIM_SECONDS, NO_QUEUE, Queue
 from orchestrator.runs.relaunch.endings import has_had_instances, is_stopping, reason_of, seconds_on_instances
 from orchestrator.runs.relaunch.manifest import Claim, Ending, JobRecord, Refusal, RunManifest
 from orchestrator.runs.relaunch.spending import job_price
@@ -31,12 +31,14 @@ class Facts(NamedTuple):
 
     manifest: RunManifest
     live: Description | None
+    queue: Queue = NO_QUEUE
 
 
 class FactFinder:
     """Reads a run's jobs, log and checkpoint store, and changes nothing. It remembers what it read of ended jobs."""
 
-    def __init__(self, backend: Backend, control: RunControl) -> None:
+    def __init__(self, backend: Backend, control: RunControl, sweep_ends: dict[str, float] | None = None) -> None:
+        self._sweep_ends = {} if sweep_ends is None else sweep_ends  # by run; the finders of one sweep share it
         self._backend = backend
         self._control = control
         self._ended: dict[str, Description] = {}
@@ -54,7 +56,7 @@ class FactFinder:
                     None,
                 )
         if not manifest.jobs or manifest.last_ending:
-            return Facts(manifest, None)
+            return Facts(manifest, None, self._queue(manifest))
         record, began = manifest.jobs[-1], time.time()
         job = self.describe(record.name) or stand_in_for(manifest, record, time.time())
         if job.state not in FINAL_STATES:
@@ -77,6 +79,24 @@ class FactFinder:
         if job.state in FINAL_STATES:
             self._ended[name] = job
         return job
+
+    def _queue(self, manifest: RunManifest) -> Queue:
+        """Read the runs before this one, nearest first, until it is clear that this one must wait."""
+        if not (sweep := manifest.policy.sweep) or manifest.jobs or manifest.end or manifest.stop_requested:
+            return NO_QUEUE
+        unended, moved = 0, 0.0
+        for name in (sweep_run_name(sweep.name, number) for number in range(sweep.number - 1, 0, -1)):
+            if name not in self._sweep_ends:
+                found = self._backend.control(manifest.location_of(name)).read()
+                if not (other := found and RunManifest.from_json(found[0])) or other.end:  # `rm` takes only ended runs
+                    self._sweep_ends[name] = other.end.time if other and other.end else 0
+                else:
+                    unended, is_waiting = unended + 1, not other.jobs or bool(other.last_ending)
+                    if is_waiting or unended >= sweep.parallel:
+                        return Queue(unended, is_waiting)
+                    moved = max(moved, other.jobs[-1].claim.time)
+            moved = max(moved, self._sweep_ends.get(name, 0))
+        return Queue(unended, False, moved)
 
     def _ending(self, manifest: RunManifest, job: Description) -> Ending:
         ended, has_run = job.ended or time.time(), has_had_instances(job)

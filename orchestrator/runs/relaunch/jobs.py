@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.backends.base import (
@@ -11,20 +12,22 @@ from orchestrator.backends.base import (
     Backend,
     Description,
     LogLine,
-    RunControl,
     Tail,
 )
 from orchestrator.backends.machine.detached import is_locked
 from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.contract.errors import NoSuchRunError, OrchestratorError, UsageError
 from orchestrator.contract.progress import Progress
+from orchestrator.contract.relaunch import run_of, sweep_run_name
 from orchestrator.runs.jobs import RunJobs, find_job_names
 from orchestrator.runs.relaunch.decider import Decider
 from orchestrator.runs.relaunch.decision import decide
 from orchestrator.runs.relaunch.description import describe_run, what_is_overdue
 from orchestrator.runs.relaunch.endings import has_had_instances
 from orchestrator.runs.relaunch.facts import stand_in_for
+from orchestrator.runs.relaunch.manifest import RunManifest
 from orchestrator.runs.relaunch.stored import read_manifest
+from orchestrator.runs.relaunch.sweeps import SweepDecider
 
 _POLLS_PER_STEP = 2  # DescribeTrainingJob has a low rate limit, and following the log calls it too
 _LAST_MESSAGE_SECONDS = 45  # for this machine's decider to send it and exit
@@ -33,12 +36,22 @@ _LAST_MESSAGE_SECONDS = 45  # for this machine's decider to send it and exit
 class ManifestJobs(RunJobs):
     """A run of any number of jobs. Describing it changes nothing; only `supervise` and `stop` act."""
 
-    def __init__(self, run_name: str, on: str, backend: Backend, control: RunControl) -> None:
-        super().__init__(run_name, on, backend)
+    def __init__(self, location: str, on: str, backend: Backend) -> None:
+        super().__init__(run_of(location), on, backend)
+        self.location, control = location, backend.control(location)
         self.job_names = []  # those that the backend knew at the last `describe`
         self.decider = Decider(backend, control)
         self._control = control
         self._supervise_at = 0.0
+        self._final: RunManifest | None = None
+        self._earlier: SweepDecider | None = None
+
+    @property
+    def manifest(self) -> RunManifest:
+        """The manifest as it is now. That of an ended run with nothing left to send is read only once."""
+        manifest = self._final or read_manifest(self._control).manifest
+        self._final = manifest if manifest.end and not manifest.outbox else None
+        return manifest
 
     @property
     def latest(self) -> str:
@@ -49,8 +62,8 @@ class ManifestJobs(RunJobs):
         return self.job_names[-1]
 
     def describe(self) -> Description:
-        manifest, live = self.decider.facts.update(read_manifest(self._control).manifest)
-        decision = decide(manifest, live, now := time.time())
+        manifest, live, queue = self.decider.facts.update(self.manifest)
+        decision = decide(manifest, live, now := time.time(), queue)
         # A job that is too new to be found has no phases.
         known = [self.decider.facts.describe(record.name) if record.ending else live for record in manifest.jobs]
         self.job_names = [job.name for job in known if job and job.phases]
@@ -67,24 +80,28 @@ class ManifestJobs(RunJobs):
 
     def summarise(self) -> tuple[Description, list[str]]:
         """Return what a listing needs of the run, and its jobs' names. Once it has ended, that takes one read."""
-        manifest = read_manifest(self._control).manifest
+        manifest = self.manifest
+        run = Description(self.run_name, "pending", manifest.created, request=manifest.policy.choices[0].request)
         if end := manifest.end:
-            return Description(self.run_name, end.state, manifest.created, end.time), [
-                job.name for job in manifest.jobs
-            ]
+            return replace(run, state=end.state, ended=end.time), [job.name for job in manifest.jobs]
+        if manifest.policy.sweep and not (manifest.jobs or manifest.claim):
+            return run, []
         run = self.describe()
         return run, [job.name for job in run.jobs or ()]
 
     def supervise(self, *, has_ended: bool = False) -> None:
         if self.on != "sagemaker":
             # The run's own decider has the variables that it was submitted with, so this one only stands in for it.
-            lock, deadline = RunFolder.named(self.run_name).decider_lock, time.monotonic() + _LAST_MESSAGE_SECONDS
-            while has_ended and is_locked(lock) and time.monotonic() < deadline:
+            sweep, deadline = self.manifest.policy.sweep, time.monotonic() + _LAST_MESSAGE_SECONDS
+            lock = RunFolder.named(sweep.name if sweep else self.run_name).decider_lock
+            while has_ended and not sweep and is_locked(lock) and time.monotonic() < deadline:
                 time.sleep(self.poll_seconds / 5)
             if is_locked(lock):
                 return
         if has_ended or time.monotonic() >= self._supervise_at:
             try:
+                if not self.decider.has_had_job:
+                    self._step_earlier_runs()
                 self.decider.step()
                 self.problem = None
             except (OrchestratorError, OSError) as error:  # following goes on, as another decider may do better
@@ -125,7 +142,7 @@ class ManifestJobs(RunJobs):
                 f"the stop could not be recorded, so {self.run_name} may be relaunched unless a job of it was running "
                 f"just now; check with `orchestrator status {self.run_name}`. The cause: {error}"
             ) from error
-        if self.on != "sagemaker":
+        if self.on != "sagemaker" and self.manifest.jobs:
             super().stop()  # which also removes the nodes of a job whose supervisor was killed
 
     def download(self, folder: Path, progress: Progress) -> list[str]:
@@ -146,6 +163,15 @@ class ManifestJobs(RunJobs):
     def checkpoints(self) -> dict[str, float]:
         self.describe()
         return super().checkpoints() if self.job_names else {}
+
+    def _step_earlier_runs(self) -> None:
+        """Decide about the runs that this one waits for in its sweep, as nobody else may be doing so."""
+        if not self._earlier:
+            manifest = self.manifest
+            sweep = manifest.policy.sweep
+            names = [sweep_run_name(sweep.name, number) for number in range(1, sweep.number)] if sweep else []
+            self._earlier = SweepDecider(self.backend, map(manifest.location_of, names))
+        self._earlier.step()
 
     def _download_earlier(self, job: str, folder: Path, progress: Progress) -> list[str]:
         try:

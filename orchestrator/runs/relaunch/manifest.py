@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from orchestrator.backends.base import State
 from orchestrator.contract.errors import OrchestratorError, RefusalKind
-from orchestrator.contract.relaunch import NONCE_VARIABLE, job_name, variable_of
+from orchestrator.contract.relaunch import MANIFEST_VARIABLE, NONCE_VARIABLE, job_name, variable_of
 from orchestrator.contract.verdict import Verdict
-from orchestrator.job.request.submission import Choice, RunPolicy
+from orchestrator.job.request.submission import Choice, RunPolicy, SweepPlace
 
 RUN_MANIFEST_VERSION = 1
 
@@ -121,6 +121,11 @@ class RunManifest:
     def last_ending(self) -> Ending | None:
         return self.jobs[-1].ending if self.jobs else None
 
+    def location_of(self, run: str) -> str:
+        """Return where the manifest of this or another run in the same bucket is."""
+        own = variable_of(self.policy.choices[0].request, MANIFEST_VARIABLE) or ""
+        return f"{own.rpartition('/')[0]}/{run}.json"
+
     def with_last_job(self, **changes: Any) -> "RunManifest":
         return replace(self, jobs=[*self.jobs[:-1], replace(self.jobs[-1], **changes)])
 
@@ -142,6 +147,7 @@ class RunManifest:
 _TYPE_OF_FIELD: dict[str, Any] = {
     "policy": RunPolicy,
     "choices": Choice,
+    "sweep": SweepPlace,
     "jobs": JobRecord,
     "claim": Claim,
     "ending": Ending,

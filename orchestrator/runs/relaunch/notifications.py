@@ -20,6 +20,8 @@ ALERT_GAP_SECONDS = 900  # between two messages about restarts and stalls
 
 def with_end(manifest: RunManifest, end: End, now: float) -> RunManifest:
     """Record the run's end, and add the message about it."""
+    if manifest.policy.sweep and manifest.stop_requested and not manifest.jobs:  # one stop ends hundreds of those
+        return replace(manifest, end=end)
     jobs = f" in {len(manifest.jobs)} jobs" if manifest.jobs[1:] else ""
     lines = [f"{manifest.run} {end.state} after {format_duration(max(0, end.time - manifest.created))}{jobs}."]
     lines += [STOP_REASONS[end.stop_reason].capitalize() + "."] if end.stop_reason in STOP_REASONS else []

@@ -4,9 +4,10 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from orchestrator.backends.base import Backend
+from orchestrator.backends import notes
+from orchestrator.backends.base import Backend, RunControl
+from orchestrator.backends.machine.folder import RunFolder
 from orchestrator.contract.errors import OrchestratorError, UsageError
-from orchestrator.contract.relaunch import MANIFEST_VARIABLE, variable_of
 from orchestrator.job.request.submission import RunPolicy, Submission
 from orchestrator.runs.relaunch import spending
 from orchestrator.runs.relaunch.decision import CreateJob, decide
@@ -51,22 +52,12 @@ def start_run(
     on: str, backend: Backend, submission: Submission, manifest: RunManifest, *, detach: bool
 ) -> ManifestJobs:
     """Write the manifest, and then create the first job. A run that is to wait for quota starts without one."""
-    control = backend.control(variable_of(submission.request, MANIFEST_VARIABLE) or "")
+    control = backend.control(location := manifest.location_of(manifest.run))
     manifest = replace(manifest, created=time.time(), region=control.region)
     claim = first_job(manifest).claim
-    try:
-        is_written = control.write(replace(manifest, claim=claim).to_json(), None)
-    except OrchestratorError as error:
-        if error.transient:
-            raise
-        raise OrchestratorError(
-            f"relaunch, budget, max_pending and notify need a manifest in the bucket, which could not be written: "
-            f"{error}. `orchestrator setup` adds that right to an older stack"
-        ) from error
-    if not is_written:
-        raise UsageError(f"a run named {manifest.run} already exists; choose another --name, or leave it out")
+    _write_first(control, replace(manifest, claim=claim))
 
-    jobs, refusal = ManifestJobs(manifest.run, on, backend, control), None
+    jobs, refusal = ManifestJobs(location, on, backend), None
     try:
         backend.start(submission, detach=detach)
     except OrchestratorError as error:
@@ -85,5 +76,31 @@ def start_run(
         if refusal:  # else any decider finds the job by the claim
             raise refusal from None
     if on != "sagemaker":
-        start_decider(manifest.run, detach=detach)
+        start_decider(manifest.run, [manifest.run], detach=detach)
     return jobs
+
+
+def queue_run(on: str, backend: Backend, manifest: RunManifest) -> ManifestJobs:
+    """Write the manifest of a sweep's run. A decider starts its first job when its turn has come."""
+    control = backend.control(location := manifest.location_of(manifest.run))
+    if control.region:
+        notes.remember_region(manifest.run, control.region)
+        notes.remember_bucket(control.region, location.split("/")[2])
+    else:
+        RunFolder.named(manifest.run).queue(on)
+    _write_first(control, replace(manifest, created=time.time(), region=control.region))
+    return ManifestJobs(location, on, backend)
+
+
+def _write_first(control: RunControl, manifest: RunManifest) -> None:
+    try:
+        is_written = control.write(manifest.to_json(), None)
+    except OrchestratorError as error:
+        if error.transient:
+            raise
+        raise OrchestratorError(
+            "sweeps, relaunch, budget, max_pending and notify need a manifest in the bucket, which could not be "
+            f"written: {error}. `orchestrator setup` adds that right to an older stack"
+        ) from error
+    if not is_written:
+        raise UsageError(f"a run named {manifest.run} already exists; choose another --name, or leave it out")

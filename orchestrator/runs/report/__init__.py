@@ -1,7 +1,7 @@
 """Where a run's time and money went, rebuilt from its description and its log.
 
 Start at `report_of` below. recording.py reads the log, timeline.py and account.py divide up the time and the cost,
-model.py holds the result, and page.py renders it.
+model.py holds the result, and `runs/pages/` renders it.
 """
 
 import time

@@ -1,9 +1,11 @@
-"""The geometry of the page's charts, which charts.jinja draws. Positions are percentages of a chart's size."""
+"""The geometry of the page's charts, which pages/charts.jinja draws. Positions are percentages of a chart's size."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
+from statistics import median_low
 
 from orchestrator.contract.durations import format_duration
 from orchestrator.runs.report import units
@@ -15,6 +17,8 @@ MOST_LABELS = 16
 
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200, 86400)
 _SHADES = 8
+_FAR_OFF = 10_000  # a browser draws no line to a point that is much further outside its chart
+_OUTLIER = 10  # times the median
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,18 @@ class TimeAxis:
         return [(format_duration(tick), self.at(self.start + tick)) for tick in ticks]
 
 
+class CountAxis(TimeAxis):
+    """The horizontal axis of curves that `by_count` made."""
+
+    @classmethod
+    def of(cls, curves: Iterable[Series]) -> "CountAxis":
+        return cls(1, max(series.points[-1].time for series in curves if series.points))
+
+    def labels(self, most: int) -> list[tuple[str, float]]:
+        ticks = [tick for tick in _value_ticks(self.start, self.end) if self.start <= tick <= self.end and not tick % 1]
+        return [(units.number(tick), self.at(tick)) for tick in ticks]
+
+
 @dataclass(frozen=True)
 class ValueAxis:
     """The vertical axis of a line chart, from its first tick to its last."""
@@ -58,7 +74,8 @@ class ValueAxis:
 
     def at(self, value: float) -> float:
         """Return the position of a value, from 0 at the top to 100."""
-        return round(100 * (self.ticks[-1] - value) / (self.ticks[-1] - self.ticks[0]), 1)
+        position = 100 * (self.ticks[-1] - value) / (self.ticks[-1] - self.ticks[0])
+        return round(max(-_FAR_OFF, min(_FAR_OFF, position)), 1)
 
 
 @dataclass(frozen=True)
@@ -81,6 +98,20 @@ def usage_curves(nodes: Mapping[str, NodeRecord]) -> list[ResourceCurves]:
             mean, peak = sum(one.mean for one in known) / len(known), max(one.high for one in known)
             resources.append(ResourceCurves(title, show, curves, mean, peak))
     return resources
+
+
+def by_count(series: Series) -> Series:
+    """Return the curve over the number of its values, as runs that are compared start and go at different times."""
+    counted, counts = Series(), accumulate(point.samples for point in series.points)
+    counted.points = [point._replace(time=count) for point, count in zip(series.points, counts, strict=True)]
+    return counted
+
+
+def typical(curves: Iterable[Series]) -> list[Series]:
+    """Return the curves to fit an axis to, without those that diverged and would flatten the others."""
+    sizes = {series: max(abs(series.low), abs(series.high)) for series in curves if series.points}
+    limit = _OUTLIER * median_low(sizes.values()) or math.inf
+    return [series for series, size in sizes.items() if size <= limit]
 
 
 def line(axis: TimeAxis, scale: ValueAxis, series: Series) -> list[str]:

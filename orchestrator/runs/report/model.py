@@ -6,10 +6,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from orchestrator.backends.base import FINAL_STATES
+from orchestrator.runs.report import charts, units
 from orchestrator.runs.report.account import Account
 from orchestrator.runs.report.recording import NodeRecord
 from orchestrator.runs.report.series import Series
-from orchestrator.runs.report.timeline import TimelineSpan
+from orchestrator.runs.report.timeline import ACTIVITIES, TimelineSpan
 from orchestrator.runs.status import Status
 
 
@@ -34,16 +36,21 @@ class Report:
 
     def html(self) -> str:
         """Return the report as one self-contained page."""
-        from orchestrator.runs.report.page import render  # Jinja2 is slow to import
+        from orchestrator.runs.pages import render  # Jinja2 is slow to import
 
-        return render(self)
+        helpers = {"charts": charts, "units": units, "ACTIVITIES": ACTIVITIES, "FINAL_STATES": FINAL_STATES}
+        return render("report.jinja", report=self, **helpers)
 
     def save(self, path: str | PathLike[str]) -> Path:
         """Write the page, and return its path."""
-        page, path = self.html(), Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8", errors="replace")
-        return path
+        from orchestrator.runs.pages import save_page
+
+        return save_page(self.html(), path)
+
+    def _repr_html_(self) -> str:
+        from orchestrator.runs.pages import render
+
+        return render("frame.jinja", page=self.html())
 
     def to_dict(self) -> dict[str, Any]:
         totals = {f"{worth}_seconds": self.account.seconds_of(worth) for worth in ("useful", "overhead", "lost")}

@@ -4,13 +4,13 @@ import math
 import re
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.backends.base import LogLine
 from orchestrator.contract.events import Event
 from orchestrator.contract.loglines import rank_source, tag_line
+from orchestrator.contract.metrics import metric_value
 from orchestrator.contract.state import RunState
 from orchestrator.contract.state.payloads import StartedEvent, UsageEvent
 from orchestrator.runs.report.series import Series
@@ -57,9 +57,8 @@ class Recording:
         short = len(line.text) <= _LONGEST_SHOWN
         self.nodes[line.node].last_lines.append(line if short else LogLine(line.node, line.time, _truncated(line.text)))
         for name, pattern in self._patterns.items():
-            if match := pattern.search(line.text, 0, _LONGEST_LINE):
-                with suppress(ValueError):
-                    self.metrics[name].add(line.time, float(_captured(match).rstrip(".")))
+            if (value := metric_value(pattern, line.text[:_LONGEST_LINE])) is not None:
+                self.metrics[name].add(line.time, value)
 
     def _add_event(self, event: Event) -> None:
         if not math.isfinite(event.time):
@@ -76,11 +75,6 @@ class Recording:
                     series.add(event.time, 0)
         if node := self.state.nodes.get(event.node):
             record.phase, record.collectives = node.phase_or_ending, node.collectives
-
-
-def _captured(match: re.Match[str]) -> str:
-    """Return the first group that took part in the match, as a pattern may have one in each branch."""
-    return next(filter(None, match.groups() or [match[0]]), "")
 
 
 def _truncated(text: str) -> str:

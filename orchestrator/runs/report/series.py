@@ -23,10 +23,11 @@ class Series:
     def __init__(self) -> None:
         self.points: list[Point] = []
         self.last = math.nan  # as it was logged, so possibly not finite
+        self.samples = 0
         self._samples_per_point = 1
 
     def add(self, time: float, value: float) -> None:
-        self.last = value
+        self.last, self.samples = value, self.samples + 1
         if not (math.isfinite(time) and abs(value) < 1e300):
             return
         point = Point(time, value, value, value)

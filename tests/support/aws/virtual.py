@@ -246,7 +246,8 @@ class VirtualAccount:
                 virtual = self.clock.sleep if name == "sleep" else lambda: self.clock.now
                 stack.enter_context(patch.object(time, name, only_here(virtual, getattr(time, name))))
             stack.enter_context(patch.object(clients.Aws, "client", client))
-            stack.enter_context(patch.dict(clients._LOG_LIMITERS, clear=True))  # their locks know no greenlets
+            for limiters in (clients._LOG_LIMITERS, clients._TRAINING_LIMITERS):  # their locks know no greenlets
+                stack.enter_context(patch.dict(limiters, clear=True))
             yield self
 
     def create_training_job(self, **request):

@@ -1,22 +1,29 @@
-"""Renders a report as one HTML page, from page.jinja, charts.jinja and page.css."""
+"""Renders the templates in this folder: whole HTML pages, and what a notebook shows of a value.
+
+A page has no script and loads nothing, and its policy forbids both.
+"""
 
 import re
 from datetime import datetime, timezone
 from functools import cache
 from importlib.resources import files
+from os import PathLike
+from pathlib import Path
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup
 
-from orchestrator.backends.base import FINAL_STATES
 from orchestrator.contract.loglines import plain_text
-from orchestrator.runs.report import charts, units
-from orchestrator.runs.report.timeline import ACTIVITIES
 
 
-def render(report: object) -> str:
-    """Return the page of a `Report`. It has no script and loads nothing, and its policy forbids both."""
-    return _environment().get_template("page.jinja").render(report=report, css=Markup(_read("page.css"))) + "\n"
+def render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(css=Markup(_read("page.css")), **values) + "\n"
+
+
+def save_page(page: str, path: str | PathLike[str]) -> Path:
+    (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(page, encoding="utf-8", errors="replace")
+    return path
 
 
 @cache
@@ -28,7 +35,6 @@ def _environment() -> Environment:
         finalize=_without_controls,
         undefined=StrictUndefined,
     )
-    environment.globals.update(charts=charts, units=units, ACTIVITIES=ACTIVITIES, FINAL_STATES=FINAL_STATES)
     environment.filters["utc"] = lambda time: f"{datetime.fromtimestamp(time, timezone.utc):%Y-%m-%d %H:%M} UTC"
     return environment
 

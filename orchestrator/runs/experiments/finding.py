@@ -1,0 +1,75 @@
+"""Finds the runs and sweeps of many names, in few calls to AWS."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from orchestrator.backends import backend_named, notes
+from orchestrator.backends.base import Backend
+from orchestrator.backends.machine.folder import RunFolder
+from orchestrator.contract.errors import NoSuchRunError
+from orchestrator.runs.experiments.sweep import THREADS, Sweep
+from orchestrator.runs.jobs import RunJobs
+from orchestrator.runs.lookup import find_run
+from orchestrator.runs.relaunch.jobs import ManifestJobs
+from orchestrator.runs.relaunch.sweeps import runs_of_sweep
+from orchestrator.runs.run import Run
+
+Named = str | Run | Sweep
+
+_FEW = 20  # more are slow to describe one by one
+
+
+def find_run_or_sweep(name: str, region: str | None = None, sagemaker: Backend | None = None) -> RunJobs | Sweep:
+    try:
+        return find_run(name, region, sagemaker)
+    except NoSuchRunError as error:
+        return find_sweep(name, region, error, sagemaker)
+
+
+def find_sweep(name: str, region: str | None, no_run: NoSuchRunError, sagemaker: Backend | None = None) -> Sweep:
+    """Return the sweep of a name that is no run's, or raise the error which said that."""
+    if folders := [folder for folder in RunFolder.of_sweep(name) if folder.manifest.exists()]:
+        backend = backend_named(on := folders[0].backend)
+        return Sweep(name, on, backend, [ManifestJobs(folder.name, on, backend) for folder in folders])
+    if no_run.__cause__ or not name.replace("-", "").isalnum():  # SageMaker cannot be asked
+        raise no_run
+    backend = sagemaker or backend_named("sagemaker", region or notes.region_of(name))
+    jobs = [ManifestJobs(one, "sagemaker", backend) for one in runs_of_sweep(name, backend.manifests())]
+    with ThreadPoolExecutor(THREADS) as pool:
+        places = list(pool.map(lambda one: one.manifest.policy.sweep, jobs))
+    if not (jobs := [one for one, place in zip(jobs, places, strict=True) if place and place.name == name]):
+        raise no_run
+    return Sweep(name, "sagemaker", backend, jobs)
+
+
+def find_runs(named: Iterable[Named], region: str | None = None, *, may_be_stale: bool = False) -> list[RunJobs]:
+    """Return these runs and the runs of these sweeps, each once. Stale facts about an ended job come much quicker."""
+    named = list(named)
+    regions = {name: region or notes.region_of(name) for name in named if isinstance(name, str) and not _is_here(name)}
+    backends = {one: backend_named("sagemaker", one) for one in set(regions.values())}
+    for one, backend in backends.items() if may_be_stale else ():
+        _prefetch(backend, [name for name in regions if regions[name] == one and not name.startswith("arn:")])
+
+    def runs_of(item: Named) -> Sequence[RunJobs]:
+        if not isinstance(item, str):
+            return item.jobs if isinstance(item, Sweep) else [item.jobs]
+        is_shared = item in regions and not item.startswith("arn:")  # an ARN moves its backend to its own region
+        if not isinstance(
+            found := find_run_or_sweep(item, region, backends[regions[item]] if is_shared else None), Sweep
+        ):
+            return [found]
+        if may_be_stale:
+            _prefetch(found.backend, [jobs.run_name for jobs in found.jobs])
+        return found.jobs
+
+    with ThreadPoolExecutor(THREADS if regions else 1) as pool:
+        return list({jobs.run_name: jobs for runs in pool.map(runs_of, named) for jobs in runs}.values())
+
+
+def _prefetch(backend: Backend, names: list[str]) -> None:
+    if len(names) > _FEW:
+        backend.prefetch(names)
+
+
+def _is_here(name: str) -> bool:
+    return bool(RunFolder.find(name) or RunFolder.find_queued(name) or RunFolder.of_sweep(name))
