@@ -3,7 +3,7 @@
 import importlib
 
 NODE = ("overhead", "step_time", "faults", "recovery", "frameworks", "saving", "scale")
-CLIENT = ("startup", "cloud_logs", "diagnose")
+CLIENT = ("startup", "cloud_logs", "many_runs", "diagnose")
 
 for name in (*NODE, *CLIENT):
     benchmark = importlib.import_module(f"benchmarks.{name}")

@@ -27,7 +27,6 @@ LISTING_VERSION = 1
 # These are built for one release of torch, and an image's torch for its CUDA, NCCL and EFA.
 TORCH_PACKAGES = ("torch", "torchvision", "torchaudio")
 
-_PYPI = "https://pypi.org/simple"
 _NAME = re.compile(r"\s*([A-Za-z0-9][\w.-]*)")
 _MOST_CONDITIONS = 64  # for one package; beyond that, it is simply installed
 
@@ -82,9 +81,11 @@ def read_project(path: Path) -> Project:
         project = settings.get("project", {})
         own = ["."] if _is_installable(path.parent, settings) else []
         tools = list(settings.get("build-system", {}).get("requires", ["setuptools"]))
-        declared = [_declared(line) for line in project.get("dependencies", ())]
+        if not isinstance(lines := project.get("dependencies", []), list):
+            raise TypeError("dependencies is not a list")
+        declared = list(map(_declared, lines))
         if path.name == "uv.lock":
-            requirements, folders, locked = _locked(_read_toml(path))
+            requirements, folders, locked = _locked(_read_toml(path), _own_indexes(settings))
             unlocked = [one.name for one in declared if one.name not in locked]
             return Project(requirements, [*folders, *own], tools, is_locked=True, unlocked=unlocked)
         is_dynamic = not project or "dependencies" in project.get("dynamic", ())
@@ -126,7 +127,14 @@ def _declared(line: str) -> Requirement:
     return Requirement(name, line.strip(), _with_marker(name, marker), for_torch=name in TORCH_PACKAGES)
 
 
-def _locked(lock: _Table) -> tuple[list[Requirement], list[str], set[str]]:
+def _own_indexes(settings: _Table) -> set[str]:
+    """Return the indexes that the project names. Any other in a lock was its author's default, as the node's is now."""
+    uv = settings.get("tool", {}).get("uv", {})
+    urls = [*(index["url"] for index in uv.get("index", ())), uv.get("index-url", ""), *uv.get("extra-index-url", ())]
+    return {url.rstrip("/") for url in urls}
+
+
+def _locked(lock: _Table, indexes: set[str]) -> tuple[list[Requirement], list[str], set[str]]:
     """Return the pins and the other folders that the project needs without its extras and groups, and its own names."""
     if lock["version"] != 1:
         raise ProjectError("uv.lock has a newer format; run `uv export -o requirements.txt`, and name that")
@@ -143,7 +151,7 @@ def _locked(lock: _Table) -> tuple[list[Requirement], list[str], set[str]]:
             folders += [folder] if folder != "." and "virtual" not in package["source"] else []
             continue
         for_torch = number not in without_torch or _is_torchs_cuda(packages, package["name"])
-        requirements.append(_pin(package, _marker(conditions), for_torch))
+        requirements.append(_pin(package, _marker(conditions), for_torch, indexes))
     return requirements, folders, {edge["name"] for edge in packages[roots[0]].get("dependencies", ())}
 
 
@@ -188,7 +196,7 @@ def _marker(conditions: _Conditions) -> str:
     return " or ".join(sorted(" and ".join(f"({marker})" for marker in sorted(markers)) for markers in conditions))
 
 
-def _pin(package: _Table, marker: str, for_torch: bool) -> Requirement:
+def _pin(package: _Table, marker: str, for_torch: bool, indexes: set[str]) -> Requirement:
     name, source, options, file = package["name"], package["source"], [], None
     if "git" in source:
         address = urlsplit(source["git"])
@@ -200,7 +208,7 @@ def _pin(package: _Table, marker: str, for_torch: bool) -> Requirement:
         line = os.path.join(".", file := source["path"])
     else:
         line, registry = f"{name}=={package['version']}", source["registry"]
-        if registry.rstrip("/") != _PYPI:
+        if "://" not in registry or registry.rstrip("/") in indexes:
             options = [f"{'--extra-index-url' if '://' in registry else '--find-links'} {shlex.quote(registry)}"]
     return Requirement(name, _with_marker(line, marker), _with_marker(name, marker), for_torch, options, file)
 

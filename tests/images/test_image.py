@@ -15,6 +15,7 @@ from orchestrator.contract.layout import Layout
 from orchestrator.images.docker import docker, local_image
 from tests.support.docker import CHECKOUT, agent_image, base_image, leftovers
 from tests.support.hosts import wait_for
+from tests.support.wheels import write_locked_project
 
 pytestmark = pytest.mark.heavy
 
@@ -68,9 +69,10 @@ def assert_trained_together(log, world_size):
 @pytest.mark.xdist_group("registry")
 def test_the_image_that_was_rehearsed_is_pushed_and_runs_when_pulled(ecr, from_wheel, tmp_path):
     job = [str(CHECKOUT / "jobs" / "hello.yaml"), "--set", f"image.base={base_image()}"]
-    job += ["--set", "source=code", "--set", "requirements=requirements.txt"]
+    job += ["--set", "source=code", "--set", "requirements=uv.lock", "--set", "prepare=python check.py"]
     shutil.copytree(CHECKOUT / "jobs" / "hello", tmp_path / "code")
-    (tmp_path / "code" / "requirements.txt").write_text("--no-index\nnumpy\n")
+    write_locked_project(tmp_path / "code")
+    (tmp_path / "code/check.py").write_text("import acme; assert acme.tiny.VERSION == '1.0'")
     first, second = (f"image-{uuid.uuid4().hex[:8]}" for _ in range(2))
 
     assert_trained_together(from_wheel("submit", *job, "--on", "compose", "--set", "nodes=3", "--name", first), 3)
@@ -79,6 +81,8 @@ def test_the_image_that_was_rehearsed_is_pushed_and_runs_when_pulled(ecr, from_w
     assert leftovers(first) == []
     request = json.loads(from_wheel("submit", *job, "--on", "compose", "--dry-run"))
     rehearsed = local_image(request["AlgorithmSpecification"]["TrainingImage"]).id
+
+    assert docker("run", "--rm", "--entrypoint=python3", rehearsed, "-c", "import tiny; print(tiny.VERSION)") == "1.0\n"
 
     pushed = json.loads(from_wheel("push", *job, "--json"))
     assert pushed["warnings"] == []

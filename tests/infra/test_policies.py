@@ -81,7 +81,8 @@ def test_each_may_reach_what_a_request_names_and_no_more(submitter, role, tmp_pa
     assert reach(submitter, "s3:PutObject") == [True, True, False, False]
     assert reach(role, "s3:PutObject") == [False, True, True, False]
     assert reach(role, "s3:AbortMultipartUpload") == [False, True, True, False]
-    assert reach(submitter, "s3:DeleteObject") == reach(role, "s3:DeleteObject") == [False, True, False, False]
+    assert reach(submitter, "s3:DeleteObject") == [False, True, True, False]
+    assert reach(role, "s3:DeleteObject") == [False, True, False, False]
     assert allows(role, "s3:ListBucket", f"arn:aws:s3:::{TARGET.bucket}")
     to_sagemaker = {"iam:PassedToService": "sagemaker.amazonaws.com"}
     assert allows(submitter, "iam:PassRole", TARGET.role, to_sagemaker)

@@ -1,6 +1,7 @@
 """The examples' requests and commands, and the data steps, none of which needs a trainer."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from tests.support.jobs import REPOSITORY, submission_of, write_files
 JOBS = REPOSITORY / "jobs"
 
 
-@pytest.mark.parametrize("name", ["hello", "yolo", "yolov5"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in JOBS.glob("*.yaml")))
 def test_each_example_gives_a_request_without_warnings(name):
     assert submission_of(JOBS / f"{name}.yaml").warnings == []
 
@@ -27,7 +28,7 @@ def test_yolov5_asks_for_five_spot_nodes_and_gives_yolov5_what_it_insists_on():
     assert (request["ResourceConfig"]["InstanceCount"], request["EnableManagedSpotTraining"]) == (5, True)
 
     values = {"hyperparameters_file": "/hyp.yaml", "local_devices": "0,1,2,3", "checkpoint_dir": "/checkpoints"}
-    script, *arguments = fill(plan.train, values)
+    _, script, *arguments = fill(plan.train, values)
     options = dict(zip(arguments[::2], arguments[1::2], strict=False))
     assert (script, options["--hyp"], options["--device"]) == ("yolov5/train.py", "/hyp.yaml", "0,1,2,3")
     assert int(options["--batch-size"]) % 20 == 0
@@ -38,6 +39,30 @@ def test_yolov5_asks_for_five_spot_nodes_and_gives_yolov5_what_it_insists_on():
 
     hyp = yaml.safe_load(as_yaml(read_hyperparameters(request["HyperParameters"], plan)))
     assert [type(value) for value in hyp.values()] == [float] * 28
+
+
+def test_yolov5s_metrics_read_its_tables():
+    lines = [
+        "[rank 0]         2/5         0G    0.09712    0.01803    0.02211         27         64: 100%|",
+        "[rank 0]                    all         16         16    0.00358      0.938     0.0543     0.0148",
+    ]
+    metrics = submission_of(JOBS / "yolov5.yaml").request["AlgorithmSpecification"]["MetricDefinitions"]
+    found = {one["Name"]: [match[1] for line in lines if (match := re.search(one["Regex"], line))] for one in metrics}
+    assert found == {"box_loss": ["0.09712"], "mAP50": ["0.0543"], "mAP50-95": ["0.0148"]}
+
+
+@pytest.mark.heavy
+@pytest.mark.thorough(brief=1)
+@pytest.mark.parametrize(("epoch", "trains"), [(-1, False), (5, False), (4, True)])
+def test_yolov5_is_not_asked_to_resume_a_run_that_has_had_all_its_epochs(tmp_path, epoch, trains):
+    import torch
+
+    write_files(tmp_path, {"yolov5/train.py": "import sys; print('training', *sys.argv)"})
+    torch.save({"epoch": epoch, "opt": {"epochs": 6}}, tmp_path / "last.pt")
+    command = [sys.executable, JOBS / "yolov5/unless_finished.py", "yolov5/train.py", "--resume", "last.pt"]
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | alone, text=True)
+    assert ("training yolov5/train.py --resume last.pt" in printed) == trains
 
 
 def test_yolov5_uses_a_checkout_in_the_source_and_gets_an_absolute_data_path(tmp_path):

@@ -1,5 +1,6 @@
 """Runs that are told, not run: a description and a log on a clock that the test sets."""
 
+import json
 import math
 import random
 from dataclasses import replace
@@ -24,6 +25,9 @@ class Story:
         self.nodes = [f"algo-{number + 1}" for number in range(nodes)]
         self.price, self.attempt, self.lines = price, 0, []
         self.run = Run("parts-7", "sagemaker", self)
+
+    def read_staged(self, request, channel, file):
+        return json.dumps({"job": {"train": ["train.py"], "hyperparameters": request.get("HyperParameters", {})}})
 
     def platform(self, **starts):
         self.description.phases.extend(Phase(name, START + at) for name, at in starts.items())

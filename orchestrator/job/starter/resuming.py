@@ -26,7 +26,8 @@ _WITH_TORCH = _Lines(
     ],
     [
         'if os.environ.get("RANK", "0") == "0":',
-        '    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "next": COUNTER + 1}, saved)',
+        '    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "next": COUNTER + 1}',
+        "    torch.save(state, saved)",
     ],
 )
 _WITH_ACCELERATE = _Lines(

@@ -39,7 +39,7 @@ def main(path: str, *options: str) -> None:
             _install("--no-deps", "-r", _write(scratch, "pinned.txt", pinned))
         if resolved:
             _install(*constraints, "-r", _write(scratch, "resolved.txt", resolved))
-        if "--keep-build-tools" in options and listing["projects"] and _HAS_PIP:
+        if "--keep-build-tools" in options and listing["projects"] and listing["build_requires"] and _HAS_PIP:
             # Hatchling and older setuptools ask for the last two only once they run.
             _run("wheel", "--wheel-dir", str(BUILD_TOOLS), *listing["build_requires"], "editables", "wheel")
         if "--without-project" not in options:

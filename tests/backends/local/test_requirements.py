@@ -1,13 +1,13 @@
 import importlib.util
 import json
 import socket
-import zipfile
 
 import pytest
 
 from orchestrator.backends.local.requirements import environment_key
-from tests.support.command import leftovers
+from tests.support.command import leftovers, orchestrator, write_job
 from tests.support.scripted import said, scripted_run
+from tests.support.wheels import write_locked_project, write_wheel
 
 AGENT = """
     import tiny, yaml
@@ -20,14 +20,6 @@ def source(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "source").mkdir()
     return tmp_path / "source"
-
-
-def write_wheel(folder, code=""):
-    with zipfile.ZipFile(folder / "tiny-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("tiny.py", code)
-        wheel.writestr("tiny-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\n")
-        wheel.writestr("tiny-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("tiny-1.0.dist-info/RECORD", "")
 
 
 def test_two_runs_at_once_install_what_is_missing_once_and_never_into_the_callers_environment(tmp_path, source):
@@ -76,3 +68,18 @@ def test_the_key_changes_only_with_what_would_be_installed(source):
     with_wheel = key("-r base.txt\ntiny\n")
     write_wheel(source, "another")
     assert len({plain, with_wheel, key("-r base.txt\ntiny\n")}) == 3
+
+
+@pytest.mark.heavy
+@pytest.mark.thorough(brief=0)  # CI installs the same project into an image
+@pytest.mark.parametrize(("file", "version"), [("uv.lock", "1.0"), ("pyproject.toml", "2.0")])
+def test_a_project_is_installed_with_its_dependencies_and_the_torch_that_is_there(
+    tmp_path, source, monkeypatch, file, version
+):
+    write_locked_project(source)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(source / "wheels"))
+    script = "import acme, torch; print('found', acme.__file__, acme.tiny.VERSION, torch.__file__)"
+    printed = orchestrator("submit", write_job(tmp_path, script, requirements=file), "--on", "local").stdout
+    assert f"/code/src/acme/__init__.py {version} {importlib.util.find_spec('torch').origin}" in printed
+    assert "keeping torch" in printed

@@ -65,7 +65,7 @@ def test_listing_pages_newest_first(account, backend):
     account.training.page_jobs = 2
     for number in range(7):
         account.add_job(f"job-{number}")
-    assert [run.name for run in backend.runs(5)] == [f"job-{number}" for number in (6, 5, 4, 3, 2)]
+    assert [run.name for run in backend.runs()][:5] == [f"job-{number}" for number in (6, 5, 4, 3, 2)]
 
 
 def test_stopping_twice_or_after_a_lost_answer_is_no_error(account, backend, no_backoff):

@@ -33,8 +33,8 @@ def writes_blindly(control, contents, version):
     return True
 
 
-def ignores_the_stop(manifest, live, now):
-    return decision.decide(manifest if live else replace(manifest, stop_requested=None), live, now)
+def ignores_the_stop(manifest, live, *others):
+    return decision.decide(manifest if live else replace(manifest, stop_requested=None), live, *others)
 
 
 @pytest.mark.parametrize(

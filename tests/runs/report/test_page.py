@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from orchestrator import compare
 from tests.support.browser import browser, find_chromium
 from tests.support.stories import Story, eventful
 
@@ -81,3 +82,42 @@ def test_any_curve_can_be_drawn(tab, tmp_path, values):
     tab.open(story.run.report().save(tmp_path / "page.html"))
     assert tab.evaluate("document.querySelector('figcaption strong').textContent") == "<loss>"
     assert tab.events("Log.entryAdded") == []
+
+
+def compared(count):
+    """Run N's loss falls to 1/N, but the second diverges."""
+    runs = []
+    for number in range(1, count + 1):
+        story = Story(metrics={"loss": "loss=([0-9.e+-]+)"})
+        story.description.request["HyperParameters"] = {"lr": HOSTILE if number == 1 else str(number)}
+        story.run.jobs.run_name = f"lr-{number}"
+        for step in range(1, 51):
+            story.print(step * number, f"[rank 0] loss={10.0**step if number == 2 else 1 / number + 1 / step}")
+        story.end(5000, "completed")
+        runs.append(story.run)
+    return compare(*runs, by="loss")
+
+
+@pytest.mark.parametrize("width", [1160, 420])
+def test_a_comparison_draws_each_runs_curve_in_its_rows_colour_and_a_diverged_one_flattens_none(tab, tmp_path, width):
+    tab.open(compared(9).save(tmp_path / "compared.html"), width=width)
+    curves = tab.evaluate("""Object.fromEntries([...document.querySelectorAll('polyline')].map(
+        line => [line.textContent, [getComputedStyle(line).stroke, line.getBBox().height, line.getBBox().width]]))""")
+    rows = tab.evaluate("""[...document.querySelectorAll('tr:has(td)')].map(row => [
+        row.cells[0].innerText, row.cells[2].innerText, getComputedStyle(row.querySelector('i') || row).color])""")
+    assert [row[0] for row in rows] == [f"lr-{number}" for number in (9, 8, 7, 6, 5, 4, 3, 1, 2)]
+    assert [curves[name][0] for name, _, _ in rows[:6]] == [colour for _, _, colour in rows[:6]]
+    assert len(curves) == 9 and len({colour for _, _, colour in rows[:6]}) == 6
+    assert all(height > 30 and across == 100 for _, height, across in curves.values())
+    assert rows[7][1].startswith("</pre></style><script>") and tab.evaluate("document.title") == "9 runs compared"
+    assert tab.evaluate(OVERLAPPING_LABELS) == [] and len(tab.events("Network.requestWillBeSent")) == 1
+    assert tab.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_in_a_notebook_a_report_is_framed_and_a_status_is_only_text(tab, tmp_path):
+    report = eventful(2, HOSTILE).run.report()
+    (tmp_path / "cell.html").write_text(f"<title>mine</title>{report._repr_html_()}{report.status._repr_html_()}")
+    tab.open(tmp_path / "cell.html")
+    assert tab.evaluate("document.querySelector('iframe').srcdoc") == report.html()
+    assert tab.evaluate("[document.title, document.querySelectorAll('script, img, style').length]") == ["mine", 0]
+    assert "parts-7" in tab.evaluate("document.body.innerText")

@@ -13,6 +13,7 @@ import boto3
 import pytest
 import tenacity
 
+from orchestrator.aws import clients
 from tests.support.aws.catalog import Catalog
 from tests.support.aws.cloudwatch import CloudWatch
 from tests.support.aws.endpoint import moto_url
@@ -36,6 +37,7 @@ def account(monkeypatch):
         return look_up(host, *arguments, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    monkeypatch.setattr(clients, "_TRAINING_LIMITERS", {})  # the stand-in has no such rates, and waiting is slow
     with Account() as made:
         for name, value in made.env.items():
             monkeypatch.setenv(name, value)

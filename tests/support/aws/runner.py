@@ -139,6 +139,13 @@ class Runner(threading.Thread):
             sync = CheckpointSync(host.root / "checkpoints", store, host.folder / "uploads")
             sync.start()
             services.callback(sync.stop)
+        if tensorboard := self._request.get("TensorBoardOutputConfig"):
+            # AWS does not document the keys, so they are put a level deeper than one might expect.
+            store = S3Store(self._s3, f"{tensorboard['S3OutputPath']}/{self.job.name}/tensorboard-output")
+            (folder := host.root / tensorboard["LocalPath"].removeprefix("/opt/ml/")).mkdir(parents=True)
+            sync = CheckpointSync(folder, store, host.folder / "tensorboard-uploads")
+            sync.start()
+            services.callback(sync.stop)
         if self._request.get("EnableNetworkIsolation"):
             return {}
         url = services.enter_context(s3_endpoint(host))

@@ -160,6 +160,8 @@ class TrainingApi:
             raise invalid("Value at 'maxResults' failed to satisfy constraint")
         jobs = list(self.jobs.values())[:: -1 if query.get("SortOrder") == "Descending" else 1]
         jobs = [job for job in jobs if job.state["LastModifiedTime"] > query.get("LastModifiedTimeAfter", 0)]
+        jobs = [job for job in jobs if job.state["CreationTime"] > query.get("CreationTimeAfter", 0)]
+        jobs = [job for job in jobs if query.get("NameContains", "") in job.name]
         page, more = page_of(jobs, {"MaxResults": 10, **query}, self.page_jobs)
         fields = ("TrainingJobName", "TrainingJobArn", "CreationTime", "TrainingEndTime", "LastModifiedTime")
         fields += ("TrainingJobStatus", "SecondaryStatus")
@@ -167,6 +169,22 @@ class TrainingApi:
         kept = [job for job in kept if query.get("WarmPoolStatusEquals", job.pool) == job.pool]
         summaries = [{key: job.state[key] for key in fields if key in job.state} for job in kept]
         return {"TrainingJobSummaries": summaries, **more}
+
+    def Search(self, query):
+        """Only `In` filters on the name, joined by Or. The newest job is never found, as the index lags."""
+        filters = query["SearchExpression"]["Filters"]
+        if len(filters) > 20 or any(len(one["Value"]) > 1024 for one in filters):
+            raise invalid("Value at 'searchExpression' failed to satisfy constraint")
+        assert {(one["Name"], one["Operator"]) for one in filters} == {("TrainingJobName", "In")}
+        names = {name for one in filters for name in one["Value"].split(",")}
+        page, more = page_of([job for job in list(self.jobs.values())[:-1] if job.name in names], query, 100)
+        return {"Results": [{"TrainingJob": job.state} for job in page], **more}
+
+    def DeleteTrainingJob(self, query):
+        if (job := self._job(query)).status not in ENDINGS.values() or job.pool == "Available":
+            raise Refusal("ResourceInUse", f"The training job is {job.status}, or has a warm pool.")
+        del self.jobs[job.name]
+        return {}
 
     def _job(self, query):
         if query["TrainingJobName"] not in self.jobs:

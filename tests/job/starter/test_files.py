@@ -17,7 +17,7 @@ def project(tmp_path, monkeypatch):
 
 
 def test_an_empty_folder_gets_a_script_a_job_and_its_schema():
-    assert sorted(map(str, write_starter(Path("job.yaml"), None))) == [
+    assert sorted(map(str, write_starter(Path("job.yaml"), None)[0])) == [
         "job.yaml",
         "orchestrator.schema.json",
         "train.py",

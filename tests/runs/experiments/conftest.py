@@ -1,0 +1,1 @@
+from tests.support.aws import account, no_backoff  # noqa: F401
