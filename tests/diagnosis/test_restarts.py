@@ -132,11 +132,11 @@ def test_the_timeout_doubles_after_a_hang_that_was_only_suspected(timeout, is_un
 
 
 def test_a_job_that_makes_no_progress_ends():
-    longest = 0
+    longest, curable = 0, [name for name, cause in CAUSES.items() if cause.restart == "yes"]
     for seed in range(2000):
         chance = random.Random(seed)
         allowed, remedies = chance.randint(0, 5), chance.randint(0, 3)  # the leader has only so many to offer
-        job, causes = Job(restarts=allowed), chance.sample(sorted(CAUSES), 2)
+        job, causes = Job(restarts=allowed), chance.sample(sorted(CAUSES) if seed % 2 else curable, 2)
         left = remedies
         for attempt in range(100):
             verdict, line = Verdict(chance.choice(causes), "s"), f"t.py:{chance.randint(1, 3)}"

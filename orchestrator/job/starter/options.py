@@ -1,4 +1,4 @@
-"""The options that a script takes: those of argparse and click, or the keys of its Hydra config."""
+"""The options that a script takes: those of argparse, click and HfArgumentParser, or the keys of its Hydra config."""
 
 import ast
 from collections.abc import Iterator
@@ -50,7 +50,23 @@ def command_line_options(program: Program) -> dict[str, Option]:
         variable = default and environment_variable(program, default)
         option = Option(key, flags[0] if flags else "", constant(default), variable or None, is_switch, is_required)
         options.setdefault(key, option)
-    return options
+    return {option.key: option for option in _dataclass_options(program)} | options
+
+
+def _dataclass_options(program: Program) -> Iterator[Option]:
+    """Yield the fields of the script's own dataclasses that Transformers makes options of."""
+    parsed = {
+        node.id
+        for call in program.calls("HfArgumentParser", "TrlParser")
+        for node in ast.walk(call)
+        if isinstance(node, ast.Name)
+    }
+    for statement in (one for kind in program.all(ast.ClassDef) if kind.name in parsed for one in kind.body):
+        if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
+            key, value = statement.target.id, statement.value
+            default = argument(value, None, "default", "default_factory") if isinstance(value, ast.Call) else value
+            variable = environment_variable(program, default) if default else None
+            yield Option(key, f"--{key}", constant(default), variable, is_required=not default)
 
 
 def environment_variable(program: Program, node: ast.expr) -> str | None:

@@ -155,7 +155,7 @@ def test_large_files_are_sent_and_copied_in_parts(account, world, monkeypatch):
         ("s3", "head_object", {"Bucket": "other", "Key": "a"}),
         ("s3", "copy_object", {"Bucket": "OURS", "Key": "orchestrator/staged/a", "CopySource": "other/a"}),
         ("s3", "get_bucket_policy", {"Bucket": "OURS"}),
-        ("sagemaker", "delete_training_job", {"TrainingJobName": "a"}),
+        ("sagemaker", "delete_endpoint", {"EndpointName": "a"}),
         ("logs", "filter_log_events", {"logGroupName": "/aws/lambda/a"}),
         ("ecr", "create_repository", {"repositoryName": "other"}),
         ("iam", "get_role", {"RoleName": "admin"}),

@@ -7,7 +7,8 @@ from tests.support.jobs import mistakes, submission_of, write_files, write_job
 FILES = {
     ".gitignore": "wheels/\nprivate/",
     "pyproject.toml": "[project]",
-    "uv.lock": "version = 1",
+    "poetry.lock": "",
+    "setup.cfg": "",
     "deps/base.txt": "numpy\n-r ../r.txt",
     "deps/broken.txt": "-c pins.txt",
     "deps/gpu.txt": "--extra-index-url https://example.com/cu121\na",
@@ -23,7 +24,7 @@ def job_with(folder, requirements):
     return write_job(folder, "requirements: r.txt")
 
 
-@pytest.mark.parametrize(("name", "fix"), [("pyproject.toml", "the line `-e .`"), ("./uv.lock", "run `uv export")])
+@pytest.mark.parametrize(("name", "fix"), [("setup.cfg", "the line `-e .`"), ("./poetry.lock", "run `poetry export")])
 def test_another_tools_file_is_refused_with_the_next_step(tmp_path, name, fix):
     [line] = mistakes(job_with(tmp_path, ""), f"requirements={name}")
     assert f"{name} is not a pip requirements file; " in line and fix in line
@@ -79,7 +80,7 @@ def test_a_good_line_passes_without_warnings(tmp_path, line):
         ("-e /workspace/library\n-e ../../library\nb @ file://localhost/opt/b.whl", ["image=mine:1"], None),
         ("--no-index\n-f vendor\n-r deps/gpu.txt", ["network_isolation=true"], None),
         ("--no-index\n-f wheels\nb", [], "wheels/b-1-py3-none-any.whl is ignored"),
-        ("", ["requirements=pyproject.toml", "image=mine:1"], "not a pip requirements file"),
+        ("", ["requirements=setup.cfg", "image=mine:1"], "not a pip requirements file"),
         ("ultralytics==8.3", [], "libGL, which AWS's image lacks; use ultralytics-opencv-headless"),
         ("-r deps/vision.txt", ["image.base=default"], "use opencv-python-headless"),
         ("opencv-python", ["image=mine:1"], None),

@@ -143,7 +143,7 @@ def test_many_runs_are_listed_and_compared_in_few_calls_and_one_that_diverged_is
     finish(account, template, 0.001, "nan")
     for number in range(1, 250):
         request = template.request | {"TrainingJobName": f"run-{number}", "HyperParameters": {"lr": str(number)}}
-        request["InputDataConfig"] = []
+        del request["InputDataConfig"]
         finish(account, account.add_job(request["TrainingJobName"], **request), 9, 1 + abs(number - 120))
     account.server.calls.clear()
 
