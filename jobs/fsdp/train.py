@@ -52,7 +52,7 @@ def sharded_model(name: str, device: str) -> torch.nn.Module:
 def held_out_loss(model: torch.nn.Module, blocks: torch.Tensor) -> float:
     """Every rank must call this, as each holds only a part of the model."""
     loss = model.eval()(blocks, labels=blocks).loss.item()
-    model.train()
+    model.train().reshard()  # without a backward pass, the outermost parameters would stay gathered
     return loss
 
 

@@ -51,8 +51,13 @@ class FolderBucket:
         self._root = root
 
     def keys(self, prefix: str) -> list[str]:
-        paths = (path for path in (self._root / prefix).rglob("*") if path.is_file())
-        return [path.relative_to(self._root).as_posix() for path in paths]
+        def unless_gone(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):  # another node's delete removes the folders that it empties
+                raise error
+
+        walk = os.walk(self._root / prefix, onerror=unless_gone)
+        paths = (Path(parent, name) for parent, _, names in walk for name in names)
+        return [path.relative_to(self._root).as_posix() for path in paths if path.is_file()]
 
     def put(self, source: Path, key: str) -> None:
         write_atomically(self._root / key, lambda partial: shutil.copyfile(source, partial))
