@@ -13,6 +13,7 @@ from orchestrator.cli.output import Output, Part
 from orchestrator.cli.summary import STATE_STYLES
 from orchestrator.contract.errors import OrchestratorError
 from orchestrator.runs.experiments.comparison import Comparison
+from orchestrator.runs.experiments.finding import find_runs
 from orchestrator.runs.experiments.sweep import Sweep, exit_code_of
 
 
@@ -40,7 +41,7 @@ def summarise_sweep(out: Output, sweep: Sweep, *, exit_code: int | None = None) 
         out.json(_as_json(sweep))
     else:
         with suppress(OrchestratorError):  # the states below say enough
-            show_comparison(out, Comparison(sweep.jobs))
+            show_comparison(out, Comparison(find_runs([sweep], may_be_stale=True)))
     out.say()
     out.say((sweep.name, "bold"), ": ", ", ".join(f"{count} {state}" for state, count in counts.items()))
     commands = {f"compare {sweep.name} --by METRIC -o {sweep.name}.html": "the best first, and the curves"}
@@ -59,7 +60,7 @@ def stop_sweep(out: Output, sweep: Sweep, timeout: float | None) -> None:
         for _ in sweep.follow(math.inf if timeout is None else time.monotonic() + timeout):
             pass
     if left := sum(run.state not in FINAL_STATES for run in sweep.describe()):
-        out.say(f"{sweep.name} starts no more runs, and {left} of them are stopping; a script has 100 s to save.")
+        out.say(f"{sweep.name} starts no more runs, and is stopping {left}; a script has 100 s to save.")
     else:
         out.say(f"All runs of {sweep.name} have ended.")
     if out.as_json:

@@ -1,17 +1,17 @@
-"""Reads a metric's value from a line, NaN included, although most patterns allow only digits."""
+"""Reads a metric's value from a line, NaN and infinity included, although most patterns allow only digits."""
 
-import math
 import re
 
 NAN = re.compile(r"\bnan\b", re.IGNORECASE)
 
-_FOR_NAN = "0.0000"
+_NOT_FINITE = re.compile(r"-?\b(?:nan|inf)\b", re.IGNORECASE)
+_IN_ITS_PLACE = "0.0000"
 
 
 def metric_value(pattern: re.Pattern[str], line: str) -> float | None:
     """Return the number in the pattern's first group that matched, or None if the line has none."""
-    if NAN.search(line) and _captures_nan(pattern, line):
-        return math.nan
+    if _NOT_FINITE.search(line) and (word := _captured_word(pattern, line)):
+        return float(word)
     if not (match := pattern.search(line)):
         return None
     try:
@@ -20,14 +20,16 @@ def metric_value(pattern: re.Pattern[str], line: str) -> float | None:
         return None
 
 
-def _captures_nan(pattern: re.Pattern[str], line: str) -> bool:
-    """Put a number in the place of each `nan`, and return whether the pattern then takes one of them for its value."""
-    growth = len(_FOR_NAN) - len("nan")
-    places = [found.start() + number * growth for number, found in enumerate(NAN.finditer(line))]
-    if not (match := pattern.search(NAN.sub(_FOR_NAN, line))):
-        return False
-    start, end = match.span(_value_group(match))
-    return any(start <= place < end for place in places)
+def _captured_word(pattern: re.Pattern[str], line: str) -> str | None:
+    """Put a number in the place of each `nan` and `inf`, and return the one that the pattern takes for its value."""
+    if not (match := pattern.search(_NOT_FINITE.sub(_IN_ITS_PLACE, line))):
+        return None
+    (start, end), growth = match.span(_value_group(match)), 0
+    for word in _NOT_FINITE.finditer(line):
+        if start <= word.start() + growth < end:
+            return word[0]
+        growth += len(_IN_ITS_PLACE) - len(word[0])
+    return None
 
 
 def _value_group(match: re.Match[str]) -> int:

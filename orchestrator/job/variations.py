@@ -17,6 +17,7 @@ Over = Iterable[str] | Mapping[str, Any]
 
 _THE_SAME_FOR_ALL = ("name", "region", "bucket", "local")
 _RANGE = re.compile(r"\s*(uniform|loguniform|randint)\s*\((.*)\)\s*")
+_LIKE_A_RANGE = re.compile(r"\s*([\w.-]+)\s*\([-+\d.eE ]+,[-+\d.eE, ]+\)\s*")
 # A quote counts only at the start of a value, so that an apostrophe is plain text.
 _TOKEN = re.compile(r"""(?<![^,\[{(:\s])(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
 
@@ -79,6 +80,10 @@ def _axis(key: str, values: Any) -> list[Any] | Range:
     if isinstance(values, str):
         if match := _RANGE.fullmatch(values):
             return _range(key, match[1], match[2])
+        if match := _LIKE_A_RANGE.fullmatch(values):
+            raise UsageError(
+                f"--over {key}: {match[1]} is no range; write uniform, loguniform or randint, or put text in quotes"
+            )
         if "" in (texts := _split(key, values)):
             raise UsageError(f"--over {key} lacks a value; write KEY=x,y,z with no spaces, and '' for empty text")
         if any(map(_RANGE.fullmatch, texts)):

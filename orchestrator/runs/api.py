@@ -3,6 +3,7 @@
 Each imports its slow modules when it is called, so that the other verbs start quickly.
 """
 
+import re
 import time
 from collections.abc import Iterable, Sequence
 from os import PathLike, fspath
@@ -111,7 +112,7 @@ def compare(*runs: "Named", by: str | None = None, max: bool = False, region: st
     return Comparison(find_runs(runs, region, may_be_stale=True), by, max)
 
 
-def rm(*runs: "Named", older_than: str | None = None, on: str = "sagemaker", region: str | None = None) -> list[str]:
+def rm(*runs: "Named", older_than: str | None = None, on: str | None = None, region: str | None = None) -> list[str]:
     """Delete ended runs and sweeps with their models and checkpoints, without asking. Return notes on what remains."""
     removals = plan_rm(runs, older_than, on, region)
     kept = [
@@ -120,12 +121,16 @@ def rm(*runs: "Named", older_than: str | None = None, on: str = "sagemaker", reg
     return [*kept, *(note for removal in removals for note in removal.carry_out())]
 
 
-def plan_rm(runs: Sequence["Named"], older_than: str | None, on: str, region: str | None) -> list["Removal"]:
+def plan_rm(runs: Sequence["Named"], older_than: str | None, on: str | None, region: str | None) -> list["Removal"]:
     from orchestrator.runs.experiments.removal import plan_removal, plan_removal_of_old
 
     if bool(runs) == bool(older_than):
         raise UsageError("name the runs or sweeps to delete, or give --older-than, but not both")
-    return plan_removal_of_old(on, _seconds(older_than), region) if older_than else plan_removal(runs, region)
+    if not older_than:
+        return plan_removal(runs, on, region)
+    if re.fullmatch(r"[\d.]+ ?m", older_than.strip().lower()):
+        raise UsageError(f"--older-than {older_than} could mean minutes or months; write it in d, h or s, as in 180d")
+    return plan_removal_of_old(on or "sagemaker", _seconds(older_than), region)
 
 
 def diagnose(*sources: Run | str | PathLike[str], region: str | None = None) -> Verdict:

@@ -24,6 +24,7 @@ from orchestrator.runs.lookup import find_run
 from orchestrator.runs.relaunch.manifest import RunManifest
 from orchestrator.runs.relaunch.spending import most_dollars
 from orchestrator.runs.relaunch.starting import first_job, look_up_prices, start_run
+from orchestrator.runs.relaunch.sweeps import is_sweep
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Launch:
     submission: Submission
     origin: CheckpointSource | None = None
     manifest: RunManifest | None = None
+    is_named: bool = False  # by its user
 
     @classmethod
     def of(
@@ -50,13 +52,13 @@ class Launch:
         """Prepare a run of this job. With `from_run`, it gets a copy of that run's checkpoints."""
         backend = backend_named(on)
         job = for_backend(job, on)
-        name = run_name(job.name, name)
+        is_named, name = bool(name), run_name(job.name, name)
         origin = checkpoints_of(from_run, on, job)
         target = backend.resolve(job, dry_run=dry_run, progress=progress)
         submission = make_submission(job, target, name, dry_run=dry_run)
         if origin:
             submission.warnings.extend(origin.review(submission.plan))
-        return cls(on, backend, submission, origin).with_manifest(dry_run=dry_run)
+        return cls(on, backend, submission, origin, is_named=is_named).with_manifest(dry_run=dry_run)
 
     @classmethod
     def resuming(
@@ -78,10 +80,12 @@ class Launch:
             raise UsageError(f"{jobs.run_name} was not submitted by orchestrator, so its code and plan are not known")
         origin = CheckpointSource.of(jobs, trains_again=False)
         stored = jobs.read_staged(PLAN_CHANNEL, JOB_FILE)
-        name = run_name(str(read_stored_job(stored)[0]["name"]), name)
+        is_named, name = bool(name), run_name(str(read_stored_job(stored)[0]["name"]), name)
         submission = resumed_submission(stored, description.request, overrides, name, jobs.on)
         submission.warnings.extend(origin.review(submission.plan))
-        return cls(jobs.on, jobs.backend, replace(submission, resumes=jobs.run_name), origin).with_manifest()
+        return cls(
+            jobs.on, jobs.backend, replace(submission, resumes=jobs.run_name), origin, is_named=is_named
+        ).with_manifest()
 
     @property
     def warnings(self) -> list[str]:
@@ -97,8 +101,13 @@ class Launch:
 
     def review(self) -> Review:
         """Run the checks that come before any money is spent. Raise OrchestratorError for what is sure to fail."""
-        check_name_is_free(self.submission.name, self.on)
-        return self.backend.review(self.submission)
+        name, backend = self.submission.name, self.backend
+        check_name_is_free(name, self.on)
+        review = backend.review(self.submission)
+        # SageMaker knows no name of a sweep, nor of a run that waits for its first job.
+        if self.is_named and self.on == "sagemaker" and (backend.find_manifest(name) or is_sweep(name, backend)):
+            raise UsageError(f"a run or sweep named {name} already exists; choose another --name")
+        return review
 
     def stage(self, progress: Progress) -> None:
         """Upload the run's files, and copy the checkpoints that it starts from."""
@@ -145,8 +154,10 @@ class Launch:
 
 def check_name_is_free(name: str, on: str) -> None:
     """Refuse a name that is in use. The verbs know only names, so a local run could hide a billing job from `stop`."""
-    if RunFolder.find(name) or RunFolder.find_queued(name) or RunFolder.of_sweep(name):
+    if RunFolder.find(name) or RunFolder.find_queued(name):
         raise RunFolder.named(name).name_taken()
+    if RunFolder.of_sweep(name):
+        raise UsageError(f"a sweep named {name} already exists on this machine; choose another --name")
     if on != "sagemaker" and notes.region_of(name):
         raise UsageError(f"a job named {name} was submitted to SageMaker from here; choose another --name")
 

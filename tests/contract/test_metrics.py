@@ -18,6 +18,8 @@ from orchestrator.contract.variables import needs_filling, with_filled
         (r"loss=(\S+)", "loss=-nan", math.nan),
         ("'loss': '?([0-9.]+)", "{'loss': 'nan', 'epoch': 1}", math.nan),
         ("a=([0-9]+)|b=([0-9]+)", "b=nan", math.nan),
+        ("loss=([0-9.]+)", "best=-inf loss=inf", math.inf),
+        ("loss=([0-9.]+)", "loss=-Inf", -math.inf),
         ("loss=([0-9.]+)", "loss=nano", None),
         ("loss=([0-9.]+)", "checking for NaN", None),
     ],

@@ -41,6 +41,7 @@ def test_no_run_is_drawn_twice():
     ("over", "message"),
     [
         ([], "say what to vary"),
+        (["a=log_uniform(1e-5, 1e-2)"], "log_uniform is no range"),
         (["a"], "lacks a value"),
         (["a=1,,2"], "lacks a value"),
         (["a=[1,2"], "bracket"),

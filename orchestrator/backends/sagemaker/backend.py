@@ -46,6 +46,7 @@ class SageMakerBackend:
         self._created = time.time()
         self._aws = Aws(region)
         self._ended: dict[tuple[str, str], dict[str, Any]] = {}  # what `prefetch` found, by region and name
+        self._in_use: dict[str, dict[str, str]] = {}  # by region
 
     def resolve(self, job: "Job", *, dry_run: bool, progress: Progress) -> "Target":
         from orchestrator.backends.sagemaker.target import resolve  # the job model is slow to import
@@ -141,7 +142,9 @@ class SageMakerBackend:
         return changed
 
     def places(self, run: Description, jobs: Sequence[str]) -> list[Place]:
-        return removal.places(self._aws, run, jobs)
+        if self._aws.region not in self._in_use:
+            self._in_use[self._aws.region] = removal.prefixes_in_use(self._aws)
+        return removal.places(self._aws, run, jobs, self._in_use[self._aws.region])
 
     def remove(self, places: Sequence[Place], jobs: Sequence[str]) -> list[str]:
         return removal.remove(self._aws, places, jobs)

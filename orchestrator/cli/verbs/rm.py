@@ -1,5 +1,6 @@
 """The `rm` verb."""
 
+import time
 from typing import Annotated
 
 import typer
@@ -17,7 +18,7 @@ OlderOption = Annotated[
 def command(
     runs: Annotated[list[str] | None, typer.Argument(metavar="[RUN|SWEEP...]", help="What to delete.")] = None,
     older_than: OlderOption = None,
-    on: Annotated[Where, typer.Option("--on", help="With --older-than: whose runs.")] = Where.sagemaker,
+    on: Annotated[Where | None, typer.Option("--on", help="Only runs there. With --older-than: sagemaker.")] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before deleting.")] = False,
     region: RegionOption = None,
     as_json: JsonOption = False,
@@ -31,10 +32,11 @@ def command(
     from orchestrator.cli.summary import STATE_STYLES
     from orchestrator.runs.api import plan_rm
 
-    out, removals = Output(as_json), plan_rm(runs or (), older_than, on.value, region)
+    out, removals = Output(as_json), plan_rm(runs or (), older_than, on and on.value, region)
     rows: list[list[Part]] = []
     for removal in removals:
-        head: list[Part] = [removal.run.name, (removal.run.state, STATE_STYLES[removal.run.state])]
+        ended = time.strftime("%Y-%m-%d %H:%M", time.localtime(removal.run.ended))
+        head: list[Part] = [removal.run.name, (removal.run.state, STATE_STYLES[removal.run.state]), ended]
         for place in removal.places:
             amount = f"{place.files:,} file{'s' * (place.files != 1)}, {decimal(place.bytes)}"
             rows.append([*head, place.location, (f"left: {place.why_kept}", "yellow") if place.why_kept else amount])
@@ -45,7 +47,9 @@ def command(
     if removals and not (yes or out.ask(f"Delete {what} for good, models and checkpoints included?")):
         raise OrchestratorError("nothing was deleted; answer y, or pass -y")
     notes = [note for removal in removals for note in removal.carry_out()]
-    out.say(f"Deleted {what}." if removals else f"No run on {on.value} ended over {older_than} ago.")
+    out.say(
+        f"Deleted {what}." if removals else f"No run on {(on or Where.sagemaker).value} ended over {older_than} ago."
+    )
     for note in notes:
         out.warn(note)
     if as_json:

@@ -60,6 +60,8 @@ def command(
         on, dry_run=dry_run, stage_only=stage_only, detach=detach, stop_on_cancel=stop_on_cancel
     )
     out, each = Output(as_json or dry_run or stage_only), variations(over, samples, seed)
+    if samples and len(each) < samples:
+        out.warn(f"--samples is {samples}, but the number of different runs is {len(each)}")
     try:  # with the first run's values, as the file may leave a key to `--over`
         job = load_job(job_file, [*(overrides or ()), *each[0].items()], on=on.value)
     except UsageError as error:

@@ -20,7 +20,13 @@ from orchestrator.job.starter.metrics import printed_metrics
 from orchestrator.job.starter.options import command_line_options, hydra_options
 from orchestrator.job.starter.paths import HYDRA_OUTPUT, PathFinder
 from orchestrator.job.starter.program import Program
-from orchestrator.job.starter.surroundings import fit_options, fit_toolkit, fit_trackers, remark_on_needs
+from orchestrator.job.starter.surroundings import (
+    fit_options,
+    fit_process_group,
+    fit_toolkit,
+    fit_trackers,
+    remark_on_needs,
+)
 from orchestrator.job.starter.writing import SCHEMA_FILE, job_text
 
 _SAMPLE = Path(__file__).with_name("train.py.txt")
@@ -66,6 +72,7 @@ def draft_job(script: Path, source: Path) -> Draft:
         draft.remarks.append(
             f"No Python script was found in {script.name}, so nothing is known of how it saves or resumes."
         )
+    fit_process_group(draft)
     fit_trackers(draft)
     fit_options(draft)
     remark_on_needs(draft)

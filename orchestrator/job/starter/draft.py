@@ -71,6 +71,8 @@ class Draft:
             variable = next((name for name in _BY_VARIABLE if name in self.fixed[path.option]), None)
         if variable or path.option:
             return (_BY_VARIABLE[variable], path.rest) if variable and variable in _BY_VARIABLE else None
+        if self.prepare[2:] == [f"{CHECKPOINTS}/{path.rest}", path.rest]:
+            return CHECKPOINTS, path.rest
         known = {**_BY_PATH, **dict.fromkeys(self.prepare[-1:], CHECKPOINTS)}
         root = next((root for root in known if f"{path.rest}/".startswith(f"{root}/")), None)
         return (known[root], path.rest.removeprefix(root).lstrip("/")) if root else None
@@ -86,12 +88,16 @@ class Draft:
             self.env[path.variable] = folder
             return folder, path.rest
         elif folder == CHECKPOINTS and not self.prepare and self._may_link(path, is_file):
-            self.prepare = ["ln", "-s", CHECKPOINTS, path.rest.partition("/")[0]]
+            first, slash, _ = path.rest.partition("/")
+            self.prepare = ["ln", "-s", CHECKPOINTS + f"/{first}" * (is_file and not slash), first]
         return self.folder_of(path)
 
     def _may_link(self, path: ScriptPath, is_file: bool) -> bool:
-        """Return whether the path starts with a fixed folder that the node will not have, so that a link can be it."""
+        """Return whether the path starts with a fixed name that the node will not have, so that a link can be it."""
         first, slash, _ = path.rest.partition("/")
-        if not first or first.startswith(("~", "-", "..")) or {"*", "$"} & set(first) or (is_file and not slash):
+        if not first or first.startswith(("~", "-", "..")) or {"*", "$"} & set(first):
             return False
+        removals = self.program.calls("rename", "move", "unlink") + self.program.calls("replace", "remove", of=["os"])
+        if is_file and not slash and (removals or any(len(call.args) == 1 for call in self.program.calls("replace"))):
+            return False  # that would remove the link
         return not os.path.lexists(self.source / first) or is_excluded(self.source, first)

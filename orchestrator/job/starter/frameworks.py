@@ -18,8 +18,8 @@ def fit_trainer(draft: Draft) -> None:
     from_transformers = [name for name in program.imports if name.startswith(("transformers.", "trl."))]
     if program.calls("YOLO", "RTDETR", of=["ultralytics"]) and program.calls("train"):
         _fit_ultralytics(draft)
-    elif program.calls("LightningCLI", of=_LIGHTNING):
-        _fit_lightning_cli(draft)
+    elif clis := program.calls("LightningCLI", of=_LIGHTNING):
+        _fit_lightning_cli(draft, clis[0])
     elif program.uses(*_LIGHTNING) and program.calls("fit"):
         _fit_lightning(draft)
     elif any(name.endswith("Trainer") for name in from_transformers) or program.calls("Trainer", of=["transformers"]):
@@ -117,9 +117,10 @@ def _fit_lightning(draft: Draft) -> None:
     savers = program.calls("ModelCheckpoint")
     loggers = program.calls("TensorBoardLogger", "CSVLogger")
     given = [*(argument(call, 0, "dirpath") for call in savers), *(argument(call, 0, "save_dir") for call in loggers)]
-    folders = [path for node in given for path in finder.paths(node)] or _trainer_setting(
-        draft, trainer, "default_root_dir"
-    )
+    configured = {key.rpartition(".")[2]: option for key, option in draft.options.items() if "." in key}  # Hydra's
+    folders = [path for node in given for path in finder.paths(node)]
+    folders += [ScriptPath(configured["dirpath"], None, "")] if "dirpath" in configured else []
+    folders += _trainer_setting(draft, trainer, "default_root_dir")
     where = draft.aim(next(iter(folders), ScriptPath(None, None, "lightning_logs")), CHECKPOINTS, is_file=False)
     if not where or where[0] != CHECKPOINTS:
         where = None
@@ -129,28 +130,40 @@ def _fit_lightning(draft: Draft) -> None:
             f"ModelCheckpoint({CHECKPOINTS_IN_PYTHON}, save_last=True)",
         )
     has_last = any(constant(argument(call, None, "save_last")) is True for call in savers)
+    has_last |= "save_last" in configured and str(configured["save_last"].default).lower() == "true"
     pattern = "**/last*.ckpt" if has_last else "**/*.ckpt"
     fit = program.calls("fit")[0]
     given_path = argument(fit, None, "ckpt_path")
     if option := finder.option_in(given_path):
         draft.resume, draft.resumes = (pattern, option.words("${checkpoint}")), bool(where)
+    elif constant(given_path) == "last" and not (has_last and any(argument(call, 0, "dirpath") for call in savers)):
+        what = '"last" is found only with this among the Trainer\'s callbacks:'
+        draft.ask_for(fit, what, f"ModelCheckpoint({CHECKPOINTS_IN_PYTHON}, save_last=True)")
     elif given_path and constant(given_path) in (None, "last"):
         draft.resumes = bool(where)
     else:
-        draft.resume = (pattern, [])
-        draft.ask_for(
-            fit,
-            "let the Trainer go on from its newest checkpoint:",
-            f'saved = glob.glob({CHECKPOINTS_IN_PYTHON} + "/{pattern}", recursive=True)',
-            "trainer.fit(..., ckpt_path=max(saved, key=os.path.getmtime, default=None))",
-        )
+        _ask_lightning_to_resume(draft, fit, pattern)
     if not fit_model(draft, [save for save in find_saves(draft) if not save.in_loop]) and where:
         draft.artifacts.append(f"{CHECKPOINTS}/{pattern}")
-    for call in program.calls("validate", "test", "predict"):
+    _check_best(draft)
+    _lightning_metrics(draft)
+
+
+def _ask_lightning_to_resume(draft: Draft, fit: ast.Call, pattern: str) -> None:
+    draft.ask_for(
+        fit,
+        "let the Trainer go on from its newest checkpoint:",
+        "import glob, os",
+        f'saved = glob.glob({CHECKPOINTS_IN_PYTHON} + "/{pattern}", recursive=True)',
+        "trainer.fit(..., ckpt_path=max(saved, key=os.path.getmtime, default=None))",
+    )
+
+
+def _check_best(draft: Draft) -> None:
+    for call in draft.program.calls("validate", "test", "predict"):
         if constant(argument(call, None, "ckpt_path")) == "best":
             what = 'only the first node has the "best" checkpoint, so this fails on the others, after all the training.'
             draft.ask_for(call, f"{what} Drop ckpt_path, or move this line to a script under `finalize`.")
-    _lightning_metrics(draft)
 
 
 def _fit_lightning_size(draft: Draft, trainer: ast.Call | None) -> None:
@@ -183,12 +196,20 @@ def _trainer_setting(draft: Draft, trainer: ast.Call | None, name: str) -> list[
     return found or [ScriptPath(option, None, "") for option in options]
 
 
-def _fit_lightning_cli(draft: Draft) -> None:
+def _fit_lightning_cli(draft: Draft, cli: ast.Call) -> None:
     draft.found.append("Lightning's CLI")
-    draft.command.append("fit")
     values = {"num_nodes": "${nodes}", "devices": "${procs_per_node}", "default_root_dir": CHECKPOINTS}
     draft.arguments |= {Option(name, f"--trainer.{name}"): value for name, value in values.items()}
-    draft.resume, draft.resumes = ("**/*.ckpt", ["--ckpt_path", "${checkpoint}"]), True
+    if constant(argument(cli, None, "run")) is False:  # it then has neither subcommands nor --ckpt_path
+        fit = next(iter(draft.program.calls("fit")), cli)
+        if given := argument(fit, None, "ckpt_path"):
+            draft.resumes = not isinstance(given, ast.Constant)
+        if not draft.resumes:
+            _ask_lightning_to_resume(draft, fit, "**/*.ckpt")
+    else:
+        draft.command.append("fit")
+        draft.resume, draft.resumes = ("**/*.ckpt", ["--ckpt_path", "${checkpoint}"]), True
+    _check_best(draft)
     draft.artifacts.append(f"{CHECKPOINTS}/**/*.ckpt")
     _lightning_metrics(draft)
 

@@ -89,12 +89,24 @@ def hydra_options(main: ast.Call, script: Path) -> dict[str, Option]:
     defaults = tree.pop("defaults", None)
     for entry in defaults if isinstance(defaults, list) else ():
         for group, choice in entry.items() if isinstance(entry, dict) else ():
-            if keys := _read_config(folder / group, choice):
+            if keys := _read_group(folder / group, choice):
                 own = tree.get(group)
                 tree[group] = keys | (own if isinstance(own, dict) else {})
     tree.pop("hydra", None)
     leaves = islice(_leaves(tree), _MOST_KEYS)
     return {key: Option(key, f"{key}=", value, is_required=value == "???") for key, value in leaves}
+
+
+def _read_group(folder: Path, name: object) -> dict[str, Any]:
+    """Return a group's keys, with those of the files beside it that its own defaults list names."""
+    tree = _read_config(folder, name)
+    defaults = tree.pop("defaults", None)
+    for entry in defaults if isinstance(defaults, list) else ():
+        for key, value in _read_config(folder, entry).items() if isinstance(entry, str) else ():
+            own = tree.get(key, value)
+            tree[key] = value | own if isinstance(value, dict) and isinstance(own, dict) else own
+    tree.pop("defaults", None)
+    return tree
 
 
 def _read_config(folder: Path, name: object) -> dict[str, Any]:

@@ -47,6 +47,9 @@ class PathFinder:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 scope = program.function_of(node) if isinstance(target, ast.Name) else None
                 self._assigned[scope, dotted_name(target)] += filter(None, [node.value])
+        for loop in program.all(ast.For):
+            if isinstance(loop.target, ast.Name):
+                self._assigned[program.function_of(loop), loop.target.id].append(loop.iter)
         self._functions = {function.name: function for function in program.all(ast.FunctionDef)}
 
     def paths(self, node: ast.expr | None) -> list[ScriptPath]:
@@ -83,7 +86,7 @@ class PathFinder:
                 ast.Attribute(ast.Constant(str(text)), "format")
             ):
                 return [re.sub(r"%[-\d.]*\w|\{[^}]*\}|\0", "*", text)]
-            case ast.BoolOp(_, choices):
+            case ast.BoolOp(_, choices) | ast.List(choices) | ast.Tuple(choices):
                 return self._any_of(choices, depth)
             case ast.IfExp(_, one, other):
                 return self._any_of([one, other], depth)

@@ -26,6 +26,7 @@ class Program:
         self._parents: dict[ast.AST, ast.AST] = {}
         self._files: dict[ast.AST, Path] = {}  # by module
         self._aliases: dict[str, str] = {}
+        self._imported: set[str] = set()  # the names that imports bind
         self._calls: dict[str, list[ast.Call]] = defaultdict(list)  # by the last part of the name
         self._roots = [script.parent, source, source / "src"] if script else []
         files = [script] if script else []
@@ -75,8 +76,20 @@ class Program:
 
     def callers(self, function: Function) -> list[ast.Call]:
         owner = self._parents[function]
-        return self.calls(
-            owner.name if function.name == "__init__" and isinstance(owner, ast.ClassDef) else function.name
+        if isinstance(owner, ast.ClassDef):
+            return self.calls(owner.name if function.name == "__init__" else function.name)
+        # `model.train()` is no call of a function named `train`.
+        calls = self.calls(function.name)
+        return [one for one in calls if dotted_name(one.func).partition(".")[0] in (function.name, *self._imported)]
+
+    def is_after(self, node: ast.AST, other: ast.AST) -> bool:
+        """Return whether the node comes later in the nearest function, or module, from which both are reached."""
+        lines = dict(self._call_stack(other))
+        return next((line > lines[scope] for scope, line in self._call_stack(node) if scope in lines), False)
+
+    def conditions(self, node: ast.AST) -> Iterator[ast.If]:
+        return (
+            outer for outer in self.enclosing(node) if isinstance(outer, ast.If) and node not in ast.walk(outer.test)
         )
 
     def loop_around(self, node: ast.AST, depth: int = 0) -> ast.For | ast.While | None:
@@ -87,6 +100,14 @@ class Program:
                 return loop
         loops = [outer for outer in self.enclosing(node) if isinstance(outer, ast.For | ast.While)]
         return loops[-1] if loops else None
+
+    def _call_stack(self, node: ast.AST) -> Iterator[tuple[ast.AST, int]]:
+        for _ in range(_MAX_CALL_DEPTH):
+            function = self.function_of(node)
+            yield function or list(self.enclosing(node))[-1], getattr(node, "lineno", 0)
+            if not (function and (callers := self.callers(function))):
+                return
+            node = callers[0]
 
     def _add(self, module: ast.Module, file: Path) -> list[Path]:
         """Index a module, and return the project's files that it imports."""
@@ -103,6 +124,7 @@ class Program:
         package, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
         for alias in node.names:
             parts = [*filter(None, package.split(".")), *alias.name.split(".")]
+            self._imported.add(alias.asname or alias.name.partition(".")[0])
             if alias.asname or isinstance(node, ast.ImportFrom):
                 self._aliases[alias.asname or alias.name] = ".".join(parts)
             roots = list(file.parents)[level - 1 : level] if level else self._roots

@@ -53,6 +53,12 @@ def ask_for_resuming(draft: Draft, save: ast.Call | None) -> None:
     within = [*filter(None, [save]), *program.calls("backward", "step")]
     loop = next(filter(None, map(program.loop_around, within)), None)
     counter = loop.target.id if isinstance(loop, ast.For) and isinstance(loop.target, ast.Name) else "epoch"
+    counter = "epoch" if counter == "_" else counter
+    match loop:
+        case ast.For(iter=ast.Call(ast.Name("range"), [given, _, *_])):
+            first = ast.unparse(given)
+        case _:
+            first = "0"
     lines = _WITH_ACCELERATE if "Accelerate" in draft.found else _WITH_DCP if "FSDP" in draft.found else _WITH_TORCH
     where = "this loop" if loop else "the training loop"
     draft.ask_for(
@@ -60,7 +66,7 @@ def ask_for_resuming(draft: Draft, save: ast.Call | None) -> None:
         f"nothing loads a checkpoint. Before {where}, add these lines, and let `{counter}` count from `start`:",
         *["import os"] * (not program.uses("os")),
         *lines.imports,
-        f'saved, start = os.path.join({CHECKPOINTS_IN_PYTHON}, "resume"), 0',
+        f'saved, start = os.path.join({CHECKPOINTS_IN_PYTHON}, "resume"), {first}',
         "if os.path.exists(saved):",
         *(f"    {line}" for line in lines.load),
     )
@@ -69,3 +75,7 @@ def ask_for_resuming(draft: Draft, save: ast.Call | None) -> None:
         f"at the end of {where}'s body, add these lines. If its rounds are short, run them only every few minutes.",
         *(line.replace("COUNTER", counter) for line in lines.save),
     )
+    if program.mentions("lr_scheduler") and lines is not _WITH_ACCELERATE:
+        draft.remarks.append(
+            "Save and load the scheduler's state_dict() too, or a resumed run starts its schedule anew."
+        )

@@ -9,10 +9,12 @@ from orchestrator.contract.commands import escape
 from orchestrator.job.starter.draft import CHECKPOINTS, CHECKPOINTS_IN_PYTHON, MODEL, MODEL_IN_PYTHON, Draft
 from orchestrator.job.starter.options import Option
 from orchestrator.job.starter.paths import ScriptPath
-from orchestrator.job.starter.program import argument, last_name
+from orchestrator.job.starter.program import argument, constant, last_name
 from orchestrator.job.starter.resuming import DCP, ask_for_resuming
 
 _RESUME_OPTION = re.compile(r"resume|restore|ckpt|checkpoint|snapshot")
+_STATE = re.compile(r"state|model|check|ckpt|snapshot|net|weights", re.IGNORECASE)
+_TRUE_ON_RANK_0 = re.compile(r"rank|main|master|zero|save", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Save:
     path: ScriptPath | None  # None if it cannot be worked out
     is_file: bool
     in_loop: bool
+    is_certain: bool  # as far as can be seen, each run of the script saves there
 
     @property
     def name(self) -> str:
@@ -31,15 +34,25 @@ class Save:
 
 def fit_checkpoints(draft: Draft) -> None:
     """Send the script's checkpoints to their folder, and find how it is told to resume. Then place its model."""
-    saves, loads = list(find_saves(draft)), list(_loaded_paths(draft))
+    saves = list(find_saves(draft))
+    saves = [
+        save for save in saves if not save.is_file or _STATE.search(ast.unparse(argument(save.call, 0) or save.call))
+    ] or saves
     candidates = [save for save in saves if save.in_loop and not _is_in_model(draft, save)]
-    roots = {path.root for path in loads}
+    # What is loaded only after training, such as the best weights for a test, resumes nothing.
+    loads = [
+        (call, path)
+        for call, path in _loads(draft)
+        if not all(draft.program.is_after(call, save.call) for save in candidates)
+    ]
+    roots = {path.root for _, path in loads}
     # The one that is loaded again, and that is the latest rather than the best.
     candidates.sort(
         key=lambda save: (
             not save.path,
             "best" in save.name,
             not (save.path and save.path.root in roots),
+            not (save.path and save.path.option),
             not re.search("last|latest|checkpoint", save.name),
         )
     )
@@ -47,6 +60,7 @@ def fit_checkpoints(draft: Draft) -> None:
         ask_for_resuming(draft, None)
     elif not ((save := candidates[0]).path and (where := draft.aim(save.path, CHECKPOINTS, is_file=save.is_file))):
         draft.ask_for(save.call, f"this saves where nothing is kept. Save and load within {CHECKPOINTS_IN_PYTHON}.")
+        return
     else:
         _fit_resume(draft, save, where[1], loads)
     finals = [save for save in saves if not candidates or (save.path and save.path != candidates[0].path)]
@@ -64,7 +78,7 @@ def fit_model(draft: Draft, saves: list[Save]) -> bool:
         is_sharded = draft.program.full_name(save.call.func).startswith(DCP)
         if where and where[0] == MODEL:
             draft.is_sharded |= is_sharded
-        elif save.in_loop and has_model:  # as for a best one, it may never be written, which would fail the job
+        elif has_model if save.in_loop else not save.is_certain:  # an artifact that is never written fails the job
             continue
         elif where:
             draft.artifacts.append(f"{where[0]}/{escape(where[1]) or '*.*'}")
@@ -102,7 +116,14 @@ def find_saves(draft: Draft) -> Iterator[Save]:
             if given := argument(caller, position, *keywords):
                 in_loop = bool(program.loop_around(caller))
                 paths: list[ScriptPath | None] = [_renamed(draft, path) for path in draft.finder.paths(given)]
-                yield from (Save(caller, path, is_file, in_loop) for path in paths or [None])
+                for path in paths or [None]:
+                    yield Save(caller, path, is_file, in_loop, len(paths) == 1 and _is_always_made(draft, caller, path))
+
+
+def _is_always_made(draft: Draft, call: ast.Call, path: ScriptPath | None) -> bool:
+    """Return whether the call depends only on the rank, on a switch that the job sets, or on being given its path."""
+    tests = (ast.unparse(outer.test) for outer in draft.program.conditions(call))
+    return all(_TRUE_ON_RANK_0.search(test) or (path and path.option and path.option.key in test) for test in tests)
 
 
 def _renamed(draft: Draft, path: ScriptPath) -> ScriptPath:
@@ -118,27 +139,38 @@ def _renamed(draft: Draft, path: ScriptPath) -> ScriptPath:
     return path
 
 
-def _loaded_paths(draft: Draft) -> Iterator[ScriptPath]:
+def _loads(draft: Draft) -> Iterator[tuple[ast.Call, ScriptPath]]:
     for call in draft.program.calls("load", "load_file", "load_state", "load_checkpoint"):
         full_name = draft.program.full_name(call.func)
         if full_name.startswith(DCP):
-            yield from draft.finder.paths(argument(call, None, "checkpoint_id", "storage_reader"))
+            given = argument(call, None, "checkpoint_id", "storage_reader")
         elif last_name(call.func) != "load" or full_name in ("torch.load", "fabric.load"):
-            yield from draft.finder.paths(argument(call, 0, "f", "input_dir", "path"))
+            given = argument(call, 0, "f", "input_dir", "path")
+        else:
+            continue
+        yield from ((call, path) for path in draft.finder.paths(given))
 
 
-def _fit_resume(draft: Draft, save: Save, pattern: str, loads: list[ScriptPath]) -> None:
+def _fit_resume(draft: Draft, save: Save, pattern: str, loads: list[tuple[ast.Call, ScriptPath]]) -> None:
     assert save.path
-    by_option = [path for path in loads if path.option and path.root != save.path.root]
+    by_option = [path for _, path in loads if path.option and path.root != save.path.root]
     by_option = [path for path in by_option if path.option and _RESUME_OPTION.search(path.option.key)]
     named = [option for option in draft.options.values() if "resume" in option.key and option not in draft.arguments]
     if by_option and (option := by_option[0].option):
         # The script may add a file's name to the folder that it is given.
         folder = pattern.removesuffix(by_option[0].rest).rstrip("/")
         draft.resume = (folder or pattern or "*", option.words("${checkpoint}" if folder else CHECKPOINTS))
-    elif any(path.root == save.path.root for path in loads):
+    elif own := [call for call, path in loads if path.root == save.path.root]:
         switch = next((option for option in named if option.is_switch or option.default in ("false", False)), None)
         draft.resume = (pattern or "*", switch.words("true")) if switch else None
+        if (mode := _mode_of(draft, own[0])) and (option := draft.finder.option_in(mode.left)):
+            draft.resume = (pattern or "*", option.words(str(constant(mode.comparators[0]))))
+        elif mode:
+            draft.job_edits.append(
+                f"{draft.program.place(mode)} loads the checkpoint only if {ast.unparse(mode)}. Add the arguments "
+                f'that make it so: resume: {{from: "{pattern or "*"}", args: "ARGUMENTS"}}'
+            )
+            return
     elif named and draft.program.calls("load", "load_state", "load_checkpoint"):
         draft.resume = (pattern or "*", named[0].words("${checkpoint}"))
     else:
@@ -147,9 +179,19 @@ def _fit_resume(draft: Draft, save: Save, pattern: str, loads: list[ScriptPath])
     draft.resumes = True
 
 
+def _mode_of(draft: Draft, load: ast.Call) -> ast.Compare | None:
+    """Return a condition of the load such as `init_from == "resume"`."""
+    for outer in draft.program.conditions(load):
+        match outer.test:
+            case ast.Compare(left, [ast.Eq()], [ast.Constant(str())]) if last_name(left) != "__name__":
+                if any(load in ast.walk(statement) for statement in outer.body):
+                    return outer.test
+    return None
+
+
 def _publish_checkpoint(draft: Draft, save: Save | None) -> None:
     """Make the checkpoint the model of a script that saves no other, if there is only one."""
-    if save and "*" not in save.name and fit_model(draft, [replace(save, in_loop=False)]):
+    if save and "*" not in save.name and fit_model(draft, [replace(save, in_loop=False, is_certain=True)]):
         return
     line = f'torch.save(model.state_dict(), os.path.join({MODEL_IN_PYTHON}, "model.pt"))'
     draft.remarks.append(

@@ -8,10 +8,10 @@ import sys
 from orchestrator.contract.names import name_some
 from orchestrator.job.request.bundle import is_excluded
 from orchestrator.job.starter.draft import Draft
-from orchestrator.job.starter.program import argument, constant
+from orchestrator.job.starter.program import argument, constant, last_name
 
 _DATA_OPTION = re.compile(
-    r"(^|[_.])(data|dataset|train|val|valid|test)([_.](dir|path|root|folder|file))?$|^data_?(dir|root)$"
+    r"(^|[_.])(data|dataset(?!$)|train|val|valid|test)([_.](dir|path|root|folder|file))?$|^data_?(dir|root)$"
 )
 _SAMPLE_FOLDERS = ("sample", "samples", "data")
 _IN_EVERY_IMAGE = ("torch", "torchvision", "torchaudio", "numpy", "boto3", "yaml", "tqdm")
@@ -23,6 +23,9 @@ def fit_toolkit(draft: Draft) -> None:
     matches = (re.match(r"SM_CHANNEL_(\w+)$|/opt/ml/input/data/([\w-]+)", text) for text in texts)
     for name in dict.fromkeys(match[2] or match[1].lower() for match in matches if match):
         _add_input(draft, name, [name, f"data/{name}", *_SAMPLE_FOLDERS])
+    for node in draft.program.all(ast.Subscript):
+        if last_name(node.value) == "channel_input_dirs" and isinstance(channel := constant(node.slice), str):
+            _add_input(draft, channel, [channel, f"data/{channel}", *_SAMPLE_FOLDERS])
     if draft.inputs or {"SM_HOSTS", "SM_HPS", "SM_CURRENT_HOST"}.intersection(texts):
         draft.found.append("SageMaker's toolkit")
     if "SM_CURRENT_HOST" in texts and "LOCAL_RANK" not in texts and draft.program.calls("init_process_group"):
@@ -36,21 +39,32 @@ def fit_options(draft: Draft) -> None:
             continue
         default = os.path.normpath(option.default) if isinstance(option.default, str) and option.default else None
         is_here = default and os.path.exists(draft.source / default)
-        is_unsent = (
-            default
-            and is_here
-            and (os.path.isabs(default) or default.startswith("..") or is_excluded(draft.source, default))
+        is_unsent = default and (
+            os.path.isabs(default) or (is_here and (default.startswith("..") or is_excluded(draft.source, default)))
         )
         if _DATA_OPTION.search(option.key) and (option.is_required or is_unsent):
             name = re.sub(r"_?(dir|path|root|folder|file)$", "", option.key.replace(".", "_"))
             _add_input(
-                draft, name, [default] if default and is_here else [name, *_SAMPLE_FOLDERS], is_all=bool(is_unsent)
+                draft,
+                name,
+                [default] if default and is_here else [name, *_SAMPLE_FOLDERS],
+                is_all=bool(is_unsent and is_here),
             )
             file = f"/{os.path.basename(default)}" if default and os.path.isfile(draft.source / default) else ""
             draft.give(option, f"${{inputs.{name}}}{file}")
         elif option.is_required and option.name not in draft.hyperparameters:
             where = f"`{option.name}: VALUE` under hyperparameters" if option.flag else "its value to train"
             draft.job_edits.append(f"The script requires {option.name or option.key}; add {where}.")
+
+
+def fit_process_group(draft: Draft) -> None:
+    """Let a script that takes its rendezvous as an option use torchrun's."""
+    for call in draft.program.calls("init_process_group")[:1]:
+        if (option := draft.finder.option_in(argument(call, 1, "init_method"))) and option.default != "env://":
+            draft.give(option, "env://")
+        if (option := draft.finder.option_in(argument(call, 0, "backend"))) and option.default is None:
+            draft.hyperparameters[option.name] = "nccl"
+            draft.local.setdefault("hyperparameters", {})[option.name] = "gloo"
 
 
 def fit_trackers(draft: Draft) -> None:
@@ -67,7 +81,7 @@ def fit_trackers(draft: Draft) -> None:
     for call in program.calls("SummaryWriter")[:1]:
         draft.tensorboard = True
         path = next(iter(draft.finder.paths(argument(call, 0, "log_dir", "logdir"))), None)
-        if path and path.option and path.option not in draft.arguments:
+        if path and path.option and path.option not in draft.arguments and re.search("log|tb|board", path.option.key):
             draft.give(path.option, "${tensorboard_dir}")
         elif path and draft.folder_of(path):
             draft.tensorboard = False

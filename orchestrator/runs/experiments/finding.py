@@ -51,12 +51,11 @@ def find_runs(named: Iterable[Named], region: str | None = None, *, may_be_stale
         _prefetch(backend, [name for name in regions if regions[name] == one and not name.startswith("arn:")])
 
     def runs_of(item: Named) -> Sequence[RunJobs]:
-        if not isinstance(item, str):
-            return item.jobs if isinstance(item, Sweep) else [item.jobs]
-        is_shared = item in regions and not item.startswith("arn:")  # an ARN moves its backend to its own region
-        if not isinstance(
-            found := find_run_or_sweep(item, region, backends[regions[item]] if is_shared else None), Sweep
-        ):
+        found = item.jobs if isinstance(item, Run) else item
+        if isinstance(found, str):
+            is_shared = found in regions and not found.startswith("arn:")  # an ARN moves its backend to its own region
+            found = find_run_or_sweep(found, region, backends[regions[found]] if is_shared else None)
+        if not isinstance(found, Sweep):
             return [found]
         if may_be_stale:
             _prefetch(found.backend, [jobs.run_name for jobs in found.jobs])

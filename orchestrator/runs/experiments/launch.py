@@ -1,5 +1,6 @@
 """Prepares a sweep's runs, and puts them in its queue."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -7,19 +8,20 @@ from typing import Any
 
 from orchestrator.backends import backend_named, notes
 from orchestrator.backends.base import Review
-from orchestrator.contract.errors import NoSuchRunError, UsageError
+from orchestrator.contract.errors import NoSuchRunError, OrchestratorError, UsageError
 from orchestrator.contract.progress import Progress, no_progress
 from orchestrator.contract.relaunch import SWEEP_TAG, sweep_run_name
 from orchestrator.job.assemble import make_submission
 from orchestrator.job.loading import for_backend
 from orchestrator.job.names import NAME_LIMIT, run_name
 from orchestrator.job.packing import Packer
-from orchestrator.job.request.submission import SweepPlace, Target
+from orchestrator.job.request.submission import SweepPlace, Target, checkpoint_prefix
 from orchestrator.job.spec.model import Job, as_tree
 from orchestrator.job.variations import MAX_RUNS
 from orchestrator.runs.experiments.sweep import Sweep
 from orchestrator.runs.jobs import RunJobs
 from orchestrator.runs.launch import Launch, check_name_is_free, checkpoints_of
+from orchestrator.runs.relaunch.jobs import ManifestJobs
 from orchestrator.runs.relaunch.local import start_decider
 from orchestrator.runs.relaunch.starting import queue_run
 from orchestrator.runs.relaunch.sweeps import runs_of_sweep
@@ -77,6 +79,11 @@ class SweepLaunch:
             prices = kinds[kind].prices if kind in kinds else None
             launches.append(Launch(on, backend, submission, origin).with_manifest(dry_run=dry_run, prices=prices))
             kinds.setdefault(kind, launches[-1])
+        prefixes = Counter(checkpoint_prefix(launch.submission.request) for launch in launches)
+        if shared := next((prefix for prefix, count in prefixes.items() if prefix and count > 1), None):
+            raise UsageError(
+                f"the runs would overwrite each other's checkpoints in {shared}; remove sagemaker.CheckpointConfig"
+            )
         return cls(Sweep(name, on, backend, []), parallel, variations, launches, list(kinds.values()))
 
     @property
@@ -90,6 +97,8 @@ class SweepLaunch:
     def submit(self, progress: Progress, *, detach: bool) -> Sweep:
         """Review, stage and start the sweep without asking."""
         review = self.review()
+        if self.on == "sagemaker" and (most := self.most_dollars()):
+            progress(f"The instances of all the runs cost at most ${most:,.2f}", 0, None)
         for warning in [*self.warnings, *review.warnings, *filter(None, [review.unwatched])]:
             progress(f"warning: {warning}", 0, None)
         self.stage(progress)
@@ -101,6 +110,9 @@ class SweepLaunch:
         for one in (name, *(launch.submission.name for launch in self.launches)):
             check_name_is_free(one, on)
         if on == "sagemaker":
+            names = {launch.submission.name for launch in self.launches}
+            if taken := next((job.name for job in backend.runs(containing=f"{name}-") if job.name in names), None):
+                raise UsageError(f"a job named {taken} already exists; choose another --name")
             with suppress(NoSuchRunError):
                 if runs_of_sweep(name, backend.manifests()) or backend.find_manifest(name) or backend.describe(name):
                     raise UsageError(f"a run or sweep named {name} already exists; choose another --name")
@@ -134,6 +146,10 @@ class SweepLaunch:
                 assert launch.manifest
                 sweep.jobs.append(queue_run(sweep.on, sweep.backend, launch.manifest))
         except BaseException:
+            with suppress(OrchestratorError):  # the write that was cut short may have taken effect
+                assert launch.manifest
+                last = ManifestJobs(launch.manifest.location_of(launch.manifest.run), sweep.on, sweep.backend)
+                sweep.jobs += [last] if last.manifest.nonce == launch.manifest.nonce else []
             sweep.stop()
             raise
         if region := sweep.jobs[0].manifest.region:

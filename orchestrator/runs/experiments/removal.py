@@ -18,6 +18,7 @@ from orchestrator.runs.experiments.finding import Named, find_runs
 from orchestrator.runs.jobs import RunJobs
 from orchestrator.runs.listing import RunFilter, list_runs
 from orchestrator.runs.relaunch.jobs import ManifestJobs
+from orchestrator.runs.relaunch.manifest import RunManifest
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,10 @@ class Removal:
         jobs = self.jobs
         manifest, nonce = (variable_of(self.run.request, name) for name in (MANIFEST_VARIABLE, NONCE_VARIABLE))
         # The question may have been open for long, and meanwhile the name may have gone to a new run.
-        if jobs.job_names and variable_of(jobs.backend.describe(jobs.job_names[0]).request, NONCE_VARIABLE) != nonce:
+        nonces = {variable_of(jobs.backend.describe(name).request, NONCE_VARIABLE) for name in jobs.job_names[:1]}
+        if manifest and (found := jobs.backend.control(manifest).read()):
+            nonces.add(RunManifest.from_json(found[0]).nonce)
+        if nonces - {nonce}:
             raise OrchestratorError(f"{jobs.run_name} is now another run, so it was left; try again")
         remains = jobs.backend.remove(self.own_places, jobs.job_names)
         if manifest:
@@ -53,9 +57,13 @@ class Removal:
         return {"name": self.run.name, "state": self.run.state, "places": list(map(asdict, self.places))}
 
 
-def plan_removal(named: Iterable[Named], region: str | None = None) -> list[Removal]:
+def plan_removal(named: Iterable[Named], on: str | None, region: str | None = None) -> list[Removal]:
     """Return what removing these runs and sweeps would delete. Raise for all if one is live or another tool's."""
     runs = [(jobs, jobs.describe()) for jobs in find_runs(named, region)]
+    if other := next((jobs for jobs, _ in runs if on and jobs.on != on), None):
+        raise UsageError(
+            f"{other.run_name} is a run on {other.on}, so nothing was deleted; leave out --on to delete it"
+        )
     if live := [run.name for _, run in runs if run.state not in FINAL_STATES]:
         raise UsageError(
             f"{name_some(live)} {'have' if live[1:] else 'has'} not ended, so nothing was deleted; "

@@ -18,9 +18,8 @@ from orchestrator.runs.status import EXIT_CODES, Status
 
 THREADS = 8
 
-_RUNS_PER_POLL = (
-    4  # on SageMaker, a sweep with more live runs is looked at less often, to leave others some of the rate
-)
+# On SageMaker, a sweep with more live runs is looked at less often, to leave others some of the rate.
+_RUNS_PER_POLL = 4
 
 
 class Sweep:
@@ -39,11 +38,14 @@ class Sweep:
         return [Run.of(jobs) for jobs in self.jobs]
 
     def describe(self) -> list[Description]:
-        """Return what a listing would of each run, without reading any log."""
+        """Return what a listing would of each run, without reading any log, and forget those that were removed."""
         with ThreadPoolExecutor(THREADS) as pool:
-            return [run for run, _ in pool.map(ManifestJobs.summarise, self.jobs)]
+            runs = dict(zip(self.jobs, pool.map(_unless_removed, self.jobs), strict=True))
+        self.jobs = [jobs for jobs, run in runs.items() if run]
+        return [run for run in runs.values() if run]
 
     def status(self) -> list[Status]:
+        self.describe()
         with ThreadPoolExecutor(THREADS) as pool:
             return list(pool.map(Run.status, self.runs))
 
@@ -87,13 +89,15 @@ class Sweep:
             self.problem = f"this client cannot start the sweep's runs: {error}"
 
     def stop(self) -> None:
-        """Stop every run for good. The last goes first, so that no end gives a queued run its turn."""
+        """Stop every run for good. All are marked first, so that no end gives a queued run its turn."""
+        with ThreadPoolExecutor(THREADS) as pool:
+            is_slow = dict(zip(self.jobs, pool.map(_mark_as_stopped, self.jobs), strict=True))
         errors = []
-        for jobs in reversed(self.jobs):
+        for jobs in sorted(self.jobs, key=is_slow.__getitem__):
             try:
                 jobs.stop()
             except OrchestratorError as error:
-                errors.append(error)
+                errors += [] if isinstance(error.__cause__, NoManifestError) else [error]  # it ended, and was removed
         if errors:
             raise errors[0]
 
@@ -113,6 +117,21 @@ class Sweep:
                 states[jobs] = run.state
             if run.state != before:
                 yield run
+
+
+def _mark_as_stopped(jobs: ManifestJobs) -> bool:
+    """Return whether stopping the run may take long, as it does while a job may be being created."""
+    try:
+        return bool(jobs.decider.request_stop().claim)
+    except (OrchestratorError, OSError):  # its own stop tries again, and reports that
+        return False
+
+
+def _unless_removed(jobs: ManifestJobs) -> Description | None:
+    try:
+        return jobs.summarise()[0]
+    except NoManifestError:
+        return None
 
 
 def exit_code_of(runs: list[Description]) -> int:

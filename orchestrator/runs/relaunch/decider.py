@@ -57,12 +57,16 @@ class Decider:
                 self._control.mark_done()
         return decision
 
-    def stop(self) -> None:
-        """End the run for good. On return, its latest job has been told to stop, and no decider is creating another."""
+    def request_stop(self) -> RunManifest:
+        """Record that the run is to end, after which no decider claims a job for it."""
         now = time.time()
-        update_manifest(
+        return update_manifest(
             self._control, lambda old: old if old.end or old.stop_requested else replace(old, stop_requested=now)
         )
+
+    def stop(self) -> None:
+        """End the run for good. On return, its latest job has been told to stop, and no decider is creating another."""
+        self.request_stop()
         deadline = time.monotonic() + 2 * CLAIM_SECONDS
         while time.monotonic() < deadline:
             with suppress(NoSuchRunError):  # the job is too new to be found

@@ -8,7 +8,7 @@ from orchestrator.backends.base import Description, Phase, State
 from orchestrator.contract.durations import format_duration
 from orchestrator.job.request.fleets import fleet_of
 from orchestrator.job.request.submission import checkpoint_prefix
-from orchestrator.runs.relaunch.decision import CreateJob, Decision, Wait, quota_wait
+from orchestrator.runs.relaunch.decision import CreateJob, Decision, Queue, Wait, quota_wait
 from orchestrator.runs.relaunch.endings import REASONS, RELAUNCHING, has_had_instances
 from orchestrator.runs.relaunch.manifest import End, Refusal, RunManifest
 
@@ -59,17 +59,13 @@ def describe_run(
     )
 
 
-def what_is_overdue(manifest: RunManifest, decision: Decision, now: float) -> str | None:
+def what_is_overdue(manifest: RunManifest, decision: Decision, now: float, queue: Queue) -> str | None:
     """Return what a decider should have done by now, if anything."""
     if isinstance(decision, CreateJob):
         # A refused job is tried again on the supervisor's timer, and the end of a job calls it at once.
-        since = (
-            manifest.refusal.last + 330
-            if manifest.refusal
-            else manifest.last_ending.time
-            if manifest.last_ending
-            else now
-        )
+        since = max(queue.moved, manifest.created) if manifest.policy.sweep else now
+        since = manifest.last_ending.time if manifest.last_ending else since
+        since = manifest.refusal.last + 330 if manifest.refusal else since
         return "its next job is due, and has not been started" if now - since > _PROMPT_SECONDS else None
     is_unsent = any(not message.tried for message in manifest.outbox) or (manifest.policy.notify and not manifest.end)
     if isinstance(decision, End) and is_unsent and now - decision.time > 3 * _PROMPT_SECONDS:

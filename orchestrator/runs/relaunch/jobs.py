@@ -72,7 +72,7 @@ class ManifestJobs(RunJobs):
         waiting = {message.target for message in manifest.outbox}
         unusable = self.decider.outbox.unusable.items()
         notes += [f"{target} was not notified from here: {why}" for target, why in unusable if target in waiting]
-        if (overdue := what_is_overdue(manifest, decision, now)) and not notes:
+        if (overdue := what_is_overdue(manifest, decision, now, queue)) and not notes:
             notes.append(
                 f"{overdue}; the supervisor or a following client does that: `orchestrator logs {self.run_name} -f`"
             )

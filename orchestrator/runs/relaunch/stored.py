@@ -27,10 +27,10 @@ def read_manifest(control: RunControl) -> StoredManifest:
     return StoredManifest(RunManifest.from_json(found[0]), found[1])
 
 
-def update_manifest(control: RunControl, change: Callable[[RunManifest], RunManifest]) -> None:
+def update_manifest(control: RunControl, change: Callable[[RunManifest], RunManifest]) -> RunManifest:
     """Apply a change to the current manifest, and again if another write comes between."""
     for _ in range(_TRIES):
         manifest, version = read_manifest(control)
         if (changed := change(manifest)) == manifest or control.write(changed.to_json(), version):
-            return
+            return changed
     raise OrchestratorError("the run's manifest keeps changing; try again")

@@ -65,6 +65,21 @@ def test_a_recipes_script_gets_the_recipes_own_way_to_resume(name):
             ("checkpoint.pth", "--resume ${checkpoint}"),
             ["${checkpoint_dir}/checkpoint.pth"],
         ),
+        (  # over a list of paths, beside a save of something else
+            """
+            parser.add_argument("--out")
+            parser.add_argument("--resume")
+            torch.load(args.resume)
+            for epoch in range(9):
+                paths = [Path(args.out) / "all.pth"]
+                for path in paths:
+                    torch.save({"model": model}, path)
+                torch.save(scores, Path(args.out) / "latest.pth")
+            """,
+            "--out ${checkpoint_dir}",
+            ("all.pth", "--resume ${checkpoint}"),
+            ["${checkpoint_dir}/all.pth"],
+        ),
         (  # a class that finds its own snapshot
             """
             parser.add_argument("--snapshot_path", default="out/snapshot.pt")
@@ -108,12 +123,45 @@ def test_its_own_saves_and_loads_are_followed(code, train, resume, artifacts):
     assert job.hyperparameters == ({"save-model": "true"} if "save-model" in code else {})
 
 
-def test_a_fixed_folder_becomes_a_link_and_a_fixed_file_needs_an_edit():
+def test_a_fixed_name_becomes_a_link_unless_the_script_would_replace_that():
     job, draft = init(DDP + 'torch.load("ckpt/last.pt")\nfor _ in x:\n    torch.save(s, "./ckpt/last.pt")')
     assert (job.prepare, draft.resumes) == (["ln", "-s", "${checkpoint_dir}", "ckpt"], True)
     Path("job.yaml").unlink()
     job, draft = init(DDP + 'torch.load("last.pt")\nfor _ in x:\n    torch.save(s, "last.pt")')
-    assert not (draft.resumes or job.relaunch) and draft.script_edits[0].startswith("train.py:8: this saves where")
+    assert (job.prepare, draft.resumes) == (["ln", "-s", "${checkpoint_dir}/last.pt", "last.pt"], True)
+    assert job.artifacts == ["${checkpoint_dir}/last.pt"]
+    Path("job.yaml").unlink()
+    job, draft = init(
+        DDP + 'torch.load("a.pt")\nfor _ in x:\n    torch.save(s, "a.tmp")\n    os.replace("a.tmp", "a.pt")'
+    )
+    assert not (draft.resumes or job.relaunch or job.artifacts)
+    assert draft.script_edits[0].startswith("train.py:8: this saves where")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "resume", "edit"),
+    [
+        ("", 'torch.load("out/a.pt")', None, "nothing loads a checkpoint"),
+        ('if mode == "resume": torch.load("out/a.pt")', "", None, "only if mode == 'resume'"),
+        ('if args.mode == "resume": torch.load("out/a.pt")', "", ("a.pt", "--mode resume"), ""),
+    ],
+)
+def test_a_load_counts_only_before_training_and_where_the_job_can_make_it_happen(before, after, resume, edit):
+    loop = 'def train():\n    for _ in x:\n        model.train()\n        torch.save(state, "out/a.pt")'
+    job, draft = init(f'{DDP}parser.add_argument("--mode")\n{loop}\n{before}\ntrain()\n{after}')
+    assert (job.resume, draft.resumes) == (resume, not edit) and edit in "".join(draft.script_edits + draft.job_edits)
+
+
+def test_no_artifact_is_required_that_the_script_may_not_write():
+    code = 'if args.export: torch.save(state, "a.pt")\ntorch.save(state, "b.pt" if x else "c.pt")\n'
+    assert init(DDP + code + 'if rank == 0: torch.save(state, "d.pt")')[0].artifacts == ["d.pt"]
+
+
+def test_options_for_the_process_group_get_torchruns_rendezvous_and_a_backend():
+    code = 'parser.add_argument("--url", default="tcp://a:1")\nparser.add_argument("--backend")\n'
+    job, _ = init(DDP.replace('"gloo"', "args.backend, init_method=args.url") + code)
+    assert "--url env://" in job.train
+    assert (job.hyperparameters, job.local["hyperparameters"]) == ({"backend": "nccl"}, {"backend": "gloo"})
 
 
 def test_a_launcher_script_passes_the_arguments_on_or_is_told_to():
@@ -164,10 +212,9 @@ def test_ignored_data_becomes_an_input_and_other_required_options_are_named():
             "train.py:3: let the Trainer go on",
         ),
         (LIGHTNING + "trainer = L.Trainer(num_nodes=2)\ntrainer.fit(model)", "train.py:4: let the Trainer go on"),
-        (
-            LIGHTNING + 'L.Trainer().fit(m, ckpt_path="last")\nt.test(ckpt_path="best")',
-            "train.py:4: only the first node",
-        ),
+        (LIGHTNING + 'L.Trainer().fit(m, ckpt_path="last")', 'train.py:3: "last" is found only with'),
+        (LIGHTNING + 'L.Trainer().fit(m, ckpt_path=a)\nt.test(ckpt_path="best")', "train.py:4: only the first node"),
+        (LIGHTNING + "cli = L.cli.LightningCLI(run=False)\ncli.trainer.fit(m)", "train.py:4: let the Trainer go on"),
         (
             'from ultralytics import YOLO\nYOLO("yolo11n.pt").train(data="coco8.yaml")',
             "train.py:2: train in the folder",
@@ -186,12 +233,14 @@ def test_lightnings_cli_and_hydras_instantiate_are_told_the_jobs_size():
     code = '@hydra.main(config_path="conf", config_name="train.yaml")\ndef main(cfg):\n'
     code += '    hydra.utils.instantiate(cfg.trainer).fit(model, ckpt_path=cfg.get("ckpt_path"))'
     configs = {
-        "conf/train.yaml": "defaults: [{trainer: ddp}]\nckpt_path:",
-        "conf/trainer/ddp.yaml": "num_nodes: 1\ndefault_root_dir: x",
+        "conf/train.yaml": "defaults: [{trainer: ddp}, {callbacks: default}]\nckpt_path:",
+        "conf/trainer/ddp.yaml": "defaults: [plain]\ndefault_root_dir: x",
+        "conf/trainer/plain.yaml": "num_nodes: 1",
+        "conf/callbacks/default.yaml": "saver: {dirpath: y, save_last: True}",
     }
     job, _ = init(f"import hydra, lightning\n{code}", **configs)
-    assert "trainer.num_nodes=${nodes} trainer.default_root_dir=${checkpoint_dir}" in job.train
-    assert job.resume == ("**/*.ckpt", "ckpt_path=${checkpoint}")
+    assert "trainer.num_nodes=${nodes} callbacks.saver.dirpath=${checkpoint_dir}" in job.train
+    assert job.resume == ("**/last*.ckpt", "ckpt_path=${checkpoint}")
 
 
 def test_trackers_and_printed_metrics_are_kept():

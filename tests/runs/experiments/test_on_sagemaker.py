@@ -5,8 +5,10 @@ import signal
 import subprocess
 import time
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +17,11 @@ from orchestrator.aws import clients
 from orchestrator.aws.supervisor import package_version
 from orchestrator.contract.errors import OrchestratorError, UsageError
 from orchestrator.job.request.submission import checkpoint_prefix
-from orchestrator.runs.relaunch import function
+from orchestrator.runs.api import plan_rm
+from orchestrator.runs.experiments import launch
+from orchestrator.runs.relaunch import decider, function
+from orchestrator.runs.relaunch.starting import queue_run
+from orchestrator.runs.relaunch.stored import update_manifest
 from tests.support.aws.policies import deny
 from tests.support.aws.training import split
 from tests.support.command import COMMAND
@@ -72,7 +78,12 @@ def test_fifty_runs_upload_once_and_the_supervisor_keeps_them_within_parallel_an
         uploads[label] += done == 0
 
     sweep = orchestrator.sweep(job("inputs: {train: data}"), over, samples=50, parallel=5, name="lr", progress=note)
-    assert uploads == {"Uploading agent": 1, "Uploading source": 1, "Uploading train": 1}
+    assert uploads == {
+        "The instances of all the runs cost at most $54.17": 1,
+        "Uploading agent": 1,
+        "Uploading source": 1,
+        "Uploading train": 1,
+    }
     assert Counter(key.split("/")[2] for key in keys(account) if "/staged/" in key)["orchestrator-source"] == 1
     assert len(account.server.calls_of("ListServiceQuotas")) <= 2
 
@@ -98,7 +109,7 @@ def test_fifty_runs_upload_once_and_the_supervisor_keeps_them_within_parallel_an
 def test_a_sweep_keeps_to_sagemakers_rates_and_a_stop_starts_no_queued_run(account, job, monkeypatch):
     monkeypatch.setattr(clients, "_TRAINING_LIMITERS", REAL_LIMITERS)
     orchestrator.sweep(job(), "hyperparameters.lr=1,2,3,4", parallel=2, name="lr")
-    assert "2 of them are stopping" in run_verb("stop", "lr").stdout
+    assert "is stopping 2" in run_verb("stop", "lr").stdout
     for one in live(account):
         one.enter("Stopped")
     assert {status.state for status in orchestrator.attach_sweep("lr").wait()} == {"stopped"}
@@ -223,3 +234,86 @@ def test_a_cancelled_client_stops_its_job_if_it_was_asked_to(account, job, tmp_p
         client.send_signal(number)
         assert client.wait() == 130, client.stderr.read()
     assert [one.status for one in account.jobs.values()] == ["Stopping"]
+
+
+def test_a_stop_reaches_the_live_jobs_before_it_waits_for_one_that_may_be_starting(account, job, monkeypatch):
+    sweep = orchestrator.sweep(job(), "hyperparameters.lr=1,2,3", parallel=1, name="lr")
+    claim, control = sweep.jobs[0].manifest.jobs[0].claim, sweep.backend.control(sweep.jobs[1].location)
+    update_manifest(control, lambda old: replace(old, claim=replace(claim, time=time.time())))
+    sweep.jobs.reverse()
+    seen = []
+
+    def at_the_first_wait(seconds):
+        seen.append((account.jobs["lr-1"].status, all(jobs.manifest.stop_requested for jobs in sweep.jobs)))
+        update_manifest(control, lambda old: replace(old, claim=None))
+
+    monkeypatch.setattr(
+        decider, "time", SimpleNamespace(time=time.time, monotonic=time.monotonic, sleep=at_the_first_wait)
+    )
+    sweep.stop()
+    assert seen == [("Stopping", True)]
+
+
+def test_an_interrupt_while_a_run_is_being_queued_leaves_none_to_be_started(account, job, monkeypatch):
+    def interrupted(on, backend, manifest):
+        jobs = queue_run(on, backend, manifest)
+        if manifest.run == "lr-2":
+            raise KeyboardInterrupt
+        return jobs
+
+    monkeypatch.setattr(launch, "queue_run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        orchestrator.sweep(job(), "hyperparameters.lr=1,2,3", name="lr")
+    assert [run.state for run in orchestrator.attach_sweep("lr").describe()] == ["stopped"] * 2
+
+
+def test_runs_and_sweeps_share_neither_names_nor_checkpoints(account, job):
+    orchestrator.sweep(job(), "hyperparameters.lr=1,2", parallel=1, name="lr")
+    for name in ("lr", "lr-2"):
+        with pytest.raises(UsageError, match=f"named {name} already exists"):
+            orchestrator.submit(job(), name=name)
+    account.add_job("old-2").enter("Completed")
+    with pytest.raises(UsageError, match="named old-2 already exists"):
+        orchestrator.sweep(job(), "hyperparameters.lr=1,2", name="old")
+    with pytest.raises(UsageError, match="overwrite each other's checkpoints"):
+        orchestrator.sweep(job(f"sagemaker: {{CheckpointConfig: {{S3Uri: 's3://{account.bucket}/a/'}}}}"), "nodes=1,2")
+    assert list(account.jobs) == ["lr-1", "old-2"]
+
+
+def test_a_sweep_says_when_nobody_starts_its_runs_and_goes_on_without_one_that_was_removed(account, job, monkeypatch):
+    sweep = orchestrator.sweep(job(), "hyperparameters.lr=1,2", parallel=1, name="lr")
+    finish(account, account.jobs["lr-1"])
+    orchestrator.attach("lr-1").wait()
+    monkeypatch.setattr("orchestrator.runs.relaunch.description._PROMPT_SECONDS", -5)
+    assert "has not been started" in orchestrator.attach("lr-2").status().warnings[0]
+    orchestrator.rm("lr-1")
+    sweep.stop()
+    assert [(status.name, status.state) for status in sweep.wait()] == [("lr-2", "stopped")]
+
+
+def test_rm_leaves_what_its_user_may_not_have_meant_and_what_a_live_job_uses(account, job):
+    first = account.jobs[orchestrator.submit(job(), name="first").name]
+    prefix = checkpoint_prefix(first.request)
+    for uri in (f"{first.results}/model.tar.gz", f"{prefix}last.pt"):
+        account.s3.put_object(Bucket=account.bucket, Key=split(uri)[1], Body=b"weights")
+    finish(account, first)
+    with pytest.raises(UsageError, match="is a run on sagemaker"):
+        run_verb("rm", "first", "--on", "local", "-y")
+    with pytest.raises(UsageError, match="minutes or months"):
+        run_verb("rm", "--older-than", "6M", "-y")
+    text = f"inputs: {{model: '{first.results}/'}}\nsagemaker: {{CheckpointConfig: {{S3Uri: '{prefix}'}}}}"
+    orchestrator.submit(job(text), name="second")
+    before = keys(account)
+    assert [note.partition("left: ")[2] for note in orchestrator.rm("first")] == ["the job second uses it"] * 2
+    assert keys(account) == before
+
+
+def test_rm_spares_a_new_run_that_took_the_name_while_it_asked(account, job):
+    orchestrator.sweep(job(), "hyperparameters.lr=1,2", parallel=1, name="lr").stop()
+    account.jobs["lr-1"].enter("Stopped")
+    [asked] = plan_rm(["lr-2"], None, None, None)
+    orchestrator.rm("lr")
+    orchestrator.sweep(job(), "hyperparameters.lr=1,2", name="lr")
+    with pytest.raises(OrchestratorError, match="is now another run"):
+        asked.carry_out()
+    assert len(orchestrator.attach_sweep("lr").jobs) == 2

@@ -5,6 +5,7 @@ import io
 import os
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -70,7 +71,8 @@ def play(seed):
             clock.sleep(300)
 
     def stop():
-        with contextlib.suppress(OrchestratorError):
+        in_turn = contextlib.nullcontext(SimpleNamespace(map=map))  # the clock knows only its own threads
+        with contextlib.suppress(OrchestratorError), patch(f"{Sweep.__module__}.ThreadPoolExecutor", lambda _: in_turn):
             sweep().stop()
             stopped.append(clock.now)
 
