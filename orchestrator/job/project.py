@@ -60,6 +60,7 @@ class Project:
     is_locked: bool = False  # the requirements are complete, so nothing is left to resolve
     is_dynamic: bool = False  # only building the project tells what it needs
     unlocked: list[str] = field(default_factory=list)  # names in pyproject.toml that the lock lacks
+    oldest_python: list[int] = field(default_factory=list)  # that the locked releases were chosen for
 
     def listing(self) -> bytes:
         return json.dumps({"version": LISTING_VERSION, "keep": TORCH_PACKAGES, **asdict(self)}, indent=1).encode()
@@ -85,9 +86,17 @@ def read_project(path: Path) -> Project:
             raise TypeError("dependencies is not a list")
         declared = list(map(_declared, lines))
         if path.name == "uv.lock":
-            requirements, folders, locked = _locked(_read_toml(path), _own_indexes(settings))
+            requirements, folders, locked = _locked(lock := _read_toml(path), _own_indexes(settings))
+            oldest = re.match(r"(?:>=|==|~=) ?3\.(\d+)", lock.get("requires-python", ""))
             unlocked = [one.name for one in declared if one.name not in locked]
-            return Project(requirements, [*folders, *own], tools, is_locked=True, unlocked=unlocked)
+            return Project(
+                requirements,
+                [*folders, *own],
+                tools,
+                is_locked=True,
+                unlocked=unlocked,
+                oldest_python=[3, int(oldest[1])] if oldest else [],
+            )
         is_dynamic = not project or "dependencies" in project.get("dynamic", ())
         if is_dynamic and not own:
             raise ProjectError("pyproject.toml has no [project] with dependencies; add one, or name a requirements.txt")
@@ -140,10 +149,11 @@ def _locked(lock: _Table, indexes: set[str]) -> tuple[list[Requirement], list[st
         raise ProjectError("uv.lock has a newer format; run `uv export -o requirements.txt`, and name that")
     packages: list[_Table] = lock["package"]
     roots = [number for number, package in enumerate(packages) if _folder_of(package) == "."]
-    if not roots:
+    members = lock.get("manifest", {}).get("members", ())  # of a workspace, which need not be a project itself
+    if not (roots := roots or [number for number, package in enumerate(packages) if package["name"] in members]):
         raise ProjectError("uv.lock has no project in its own folder; name a member's pyproject.toml")
-    needed = _needed(packages, roots[0], lambda name: True)
-    without_torch = _needed(packages, roots[0], lambda name: name not in TORCH_PACKAGES)
+    needed = _needed(packages, roots, lambda name: True)
+    without_torch = _needed(packages, roots, lambda name: name not in TORCH_PACKAGES)
     requirements, folders = [], []
     for number, conditions in needed.items():
         package = packages[number]
@@ -162,13 +172,13 @@ def _is_torchs_cuda(packages: list[_Table], name: str) -> bool:
     return is_pinned and name.startswith(("nvidia-", "cuda-", "triton"))
 
 
-def _needed(packages: list[_Table], root: int, may_enter: Callable[[str], bool]) -> dict[int, _Conditions]:
-    """Follow the lock's dependencies from the root, and return when each package is needed, by its number."""
+def _needed(packages: list[_Table], roots: list[int], may_enter: Callable[[str], bool]) -> dict[int, _Conditions]:
+    """Follow the lock's dependencies from the roots, and return when each package is needed, by its number."""
     by_name = defaultdict(list)
     for number, package in enumerate(packages):
         by_name[package["name"]].append(number)
     reached: dict[tuple[int, str], _Conditions] = defaultdict(set)
-    waiting: list[tuple[int, str, frozenset[str]]] = [(root, "", frozenset())]
+    waiting: list[tuple[int, str, frozenset[str]]] = [(root, "", frozenset()) for root in roots]
     for number, extra, markers in waiting:
         known = reached[number, extra]
         if any(other <= markers for other in known):

@@ -156,3 +156,13 @@ def test_what_cannot_be_installed_is_refused_before_it_costs_anything(tmp_path, 
     write_files(tmp_path / "src", files)
     [line] = mistakes(job)
     assert message in line
+
+
+def test_a_workspace_that_is_no_project_itself_has_its_members_installed(tmp_path):
+    lock = 'version = 1\nrequires-python = ">=3.12"\nmanifest.members = ["a"]\npackage = [\n'
+    lock += '{name = "a", source = {editable = "packages/a"}, dependencies = [{name = "b"}]},\n'
+    lock += '{name = "b", version = "1", source = {registry = "https://example.com"}}]'
+    write_files(tmp_path, {"pyproject.toml": "[tool.uv.workspace]", "uv.lock": lock})
+    project = read_project(tmp_path / "uv.lock")
+    assert ([one.line for one in project.requirements], project.projects) == (["b==1"], ["packages/a"])
+    assert project.oldest_python == [3, 12]

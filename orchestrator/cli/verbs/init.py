@@ -44,6 +44,9 @@ def command(
         for note in notes:
             out.say("  ", note.replace("\n", "\n  "))
     file = shlex.quote(str(output))
+    if draft.script_edits:
+        out.say()
+        out.say(f"Once the script is edited, remove {file} and run init again, so that it fits the new lines.")
     length = next(
         (name for name in suggested_hyperparameters(draft) if re.search(r"(^|max_|num_|\.)(epochs|steps)$", name)), None
     )

@@ -82,10 +82,10 @@ class PathFinder:
                 return self._joined("", parts, depth)
             case ast.BinOp(left, ast.Add() | ast.Div() as operator, right):
                 return self._joined("/" * isinstance(operator, ast.Div), [left, right], depth)
-            case ast.BinOp(ast.Constant(str(text)), ast.Mod()) | ast.Call(
-                ast.Attribute(ast.Constant(str(text)), "format")
-            ):
-                return [re.sub(r"%[-\d.]*\w|\{[^}]*\}|\0", "*", text)]
+            case ast.BinOp(ast.Constant(str(text)), ast.Mod(), given):
+                return self._formatted(text, given.elts if isinstance(given, ast.Tuple) else [given], depth)
+            case ast.Call(ast.Attribute(ast.Constant(str(text)), "format"), arguments):
+                return self._formatted(text, arguments, depth)
             case ast.BoolOp(_, choices) | ast.List(choices) | ast.Tuple(choices):
                 return self._any_of(choices, depth)
             case ast.IfExp(_, one, other):
@@ -95,6 +95,12 @@ class PathFinder:
             case ast.FormattedValue(inner) | ast.Subscript(inner, ast.UnaryOp() | ast.Constant(int())):
                 return self._values(inner, depth + 1)
         return self._of_name(node, depth)
+
+    def _formatted(self, text: str, values: list[ast.expr], depth: int) -> list[str]:
+        """Fill in the fields of `%` or `format`, in their order."""
+        first, *others = re.split(r"%[-\d.]*\w|\{[^}]*\}", text)
+        filled = zip([*values, *[ast.Constant(None)] * len(others)], map(ast.Constant, others), strict=False)
+        return self._joined("", [ast.Constant(first), *(part for pair in filled for part in pair)], depth)
 
     def _of_call(self, call: ast.Call, depth: int) -> list[str]:
         name, owner = last_name(call.func), call.func.value if isinstance(call.func, ast.Attribute) else None

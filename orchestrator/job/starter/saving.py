@@ -14,7 +14,7 @@ from orchestrator.job.starter.resuming import DCP, ask_for_resuming
 
 _RESUME_OPTION = re.compile(r"resume|restore|ckpt|checkpoint|snapshot")
 _STATE = re.compile(r"state|model|check|ckpt|snapshot|net|weights", re.IGNORECASE)
-_TRUE_ON_RANK_0 = re.compile(r"rank|main|master|zero|save", re.IGNORECASE)
+_TRUE_ON_RANK_0 = re.compile(r"rank|main|master|zero|save|do_train", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

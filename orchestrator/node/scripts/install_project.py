@@ -35,8 +35,8 @@ def main(path: str, *options: str) -> None:
             _say_if_kept(entry, kept)
     with tempfile.TemporaryDirectory() as scratch:
         constraints = ["-c", _write(scratch, "constraints.txt", [f"{name}=={one}" for name, one in kept.items()])]
-        if pinned:
-            _install("--no-deps", "-r", _write(scratch, "pinned.txt", pinned))
+        if pinned and not _install("--no-deps", "-r", _write(scratch, "pinned.txt", pinned), may_fail=True):
+            sys.exit(_why_not_installable(listing["oldest_python"]))
         if resolved:
             _install(*constraints, "-r", _write(scratch, "resolved.txt", resolved))
         if "--keep-build-tools" in options and listing["projects"] and listing["build_requires"] and _HAS_PIP:
@@ -45,6 +45,15 @@ def main(path: str, *options: str) -> None:
         if "--without-project" not in options:
             for project in listing["projects"]:
                 _install_project(project, constraints if listing["is_dynamic"] else ["--no-deps"])
+
+
+def _why_not_installable(oldest_python: list[int]) -> str | int:
+    if list(sys.version_info[:2]) >= oldest_python:
+        return 1
+    return (
+        f"ERROR: uv.lock is for Python 3.{oldest_python[1]} and later, and this is 3.{sys.version_info[1]}; "
+        "lower requires-python and run `uv lock`, or choose another image"
+    )
 
 
 def _say_if_kept(entry: dict[str, Any], kept: dict[str, str]) -> None:

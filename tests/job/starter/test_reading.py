@@ -106,7 +106,7 @@ def test_a_recipes_script_gets_the_recipes_own_way_to_resume(name):
             if args.resume:
                 torch.load(sorted(args.out.glob("step*.pt"))[-1])
             for step in steps:
-                torch.save(state, args.out / ("step%06d.pt" % step))
+                torch.save(state, "%s/step%06d.pt" % (args.out, step))
             if args.save_model:
                 torch.save(state, "final.pt")
             """,

@@ -285,7 +285,7 @@ def test_a_sweep_says_when_nobody_starts_its_runs_and_goes_on_without_one_that_w
     finish(account, account.jobs["lr-1"])
     orchestrator.attach("lr-1").wait()
     monkeypatch.setattr("orchestrator.runs.relaunch.description._PROMPT_SECONDS", -5)
-    assert "has not been started" in orchestrator.attach("lr-2").status().warnings[0]
+    assert "has not been started" in orchestrator.attach("lr-2").status().notes[0]
     orchestrator.rm("lr-1")
     sweep.stop()
     assert [(status.name, status.state) for status in sweep.wait()] == [("lr-2", "stopped")]
