@@ -26,7 +26,7 @@ class Program:
         self._parents: dict[ast.AST, ast.AST] = {}
         self._files: dict[ast.AST, Path] = {}  # by module
         self._aliases: dict[str, str] = {}
-        self._imported: set[str] = set()  # the names that imports bind
+        self._imported: set[str] = set()  # the names that imports of the project's own modules bind
         self._calls: dict[str, list[ast.Call]] = defaultdict(list)  # by the last part of the name
         self._roots = [script.parent, source, source / "src"] if script else []
         files = [script] if script else []
@@ -84,7 +84,7 @@ class Program:
 
     def is_after(self, node: ast.AST, other: ast.AST) -> bool:
         """Return whether the node comes later in the nearest function, or module, from which both are reached."""
-        lines = dict(self._call_stack(other))
+        lines = dict(reversed(list(self._call_stack(other))))
         return next((line > lines[scope] for scope, line in self._call_stack(node) if scope in lines), False)
 
     def conditions(self, node: ast.AST) -> Iterator[ast.If]:
@@ -124,13 +124,13 @@ class Program:
         package, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
         for alias in node.names:
             parts = [*filter(None, package.split(".")), *alias.name.split(".")]
-            self._imported.add(alias.asname or alias.name.partition(".")[0])
             if alias.asname or isinstance(node, ast.ImportFrom):
                 self._aliases[alias.asname or alias.name] = ".".join(parts)
             roots = list(file.parents)[level - 1 : level] if level else self._roots
             stems = [root.joinpath(*parts[:length]) for root in roots for length in range(len(parts), 0, -1)]
             own = [path for stem in stems for path in (Path(f"{stem}.py"), stem / "__init__.py") if path.is_file()]
             yield from own
+            self._imported |= {alias.asname or alias.name.partition(".")[0]} if own else set()
             if not (own or level or any(stem.is_dir() and any(stem.glob("*.py")) for stem in stems)):
                 self.imports.add(".".join(parts))
 

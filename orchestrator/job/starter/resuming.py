@@ -55,10 +55,10 @@ def ask_for_resuming(draft: Draft, save: ast.Call | None) -> None:
     counter = loop.target.id if isinstance(loop, ast.For) and isinstance(loop.target, ast.Name) else "epoch"
     counter = "epoch" if counter == "_" else counter
     match loop:
-        case ast.For(iter=ast.Call(ast.Name("range"), [given, _, *_])):
-            first = ast.unparse(given)
+        case ast.For(iter=ast.Call(ast.Name("range"), [ast.Constant(int(first)), _, *_])):
+            pass
         case _:
-            first = "0"
+            first = 0
     lines = _WITH_ACCELERATE if "Accelerate" in draft.found else _WITH_DCP if "FSDP" in draft.found else _WITH_TORCH
     where = "this loop" if loop else "the training loop"
     draft.ask_for(

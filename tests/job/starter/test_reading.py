@@ -152,6 +152,13 @@ def test_a_load_counts_only_before_training_and_where_the_job_can_make_it_happen
     assert (job.resume, draft.resumes) == (resume, not edit) and edit in "".join(draft.script_edits + draft.job_edits)
 
 
+def test_hydras_decorator_is_no_call_of_the_scripts_main():
+    code = '@hydra.main(config_path=".", config_name="c")\ndef main(cfg):\n    torch.load(cfg.ckpt)\n'
+    code += '    for _ in x: torch.save(state, f"{cfg.out}/last.pt")'
+    job, _ = init(f"import hydra, torch\n{code}", **{"c.yaml": "ckpt:\nout: a"})
+    assert job.resume == ("last.pt", "ckpt=${checkpoint}")
+
+
 def test_no_artifact_is_required_that_the_script_may_not_write():
     code = 'if args.export: torch.save(state, "a.pt")\ntorch.save(state, "b.pt" if x else "c.pt")\n'
     assert init(DDP + code + 'if rank == 0: torch.save(state, "d.pt")')[0].artifacts == ["d.pt"]

@@ -9,7 +9,7 @@ def test_a_folder_that_another_node_empties_during_a_listing_is_left_out(tmp_pat
     bucket, scan = FolderBucket(tmp_path), os.scandir
 
     def delete_first(folder):
-        if os.path.basename(folder) == "gone":
+        if os.path.basename(str(folder)) == "gone":
             bucket.delete("gone/b")
         return scan(folder)
 

@@ -317,3 +317,12 @@ def test_rm_spares_a_new_run_that_took_the_name_while_it_asked(account, job):
     with pytest.raises(OrchestratorError, match="is now another run"):
         asked.carry_out()
     assert len(orchestrator.attach_sweep("lr").jobs) == 2
+
+
+def test_download_brings_what_sagemaker_synced_for_tensorboard(account, job, tmp_path):
+    run = orchestrator.submit(job("tensorboard: true"), name="curves")
+    key = "orchestrator/runs/curves/tensorboard/curves/tensorboard-output/events.1"
+    account.s3.put_object(Bucket=account.bucket, Key=key, Body=b"curve")
+    finish(account, account.jobs["curves"])
+    run.download(tmp_path / "out")
+    assert [path.read_bytes() for path in (tmp_path / "out/tensorboard").rglob("events.1")] == [b"curve"]
