@@ -69,7 +69,7 @@ def cached_model(folder):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.thorough(brief=1)
+@pytest.mark.thorough(brief=0)
 @pytest.mark.parametrize("model", [tiny_model, cached_model])
 def test_a_sharded_fine_tune_is_merged_into_the_weights_that_were_trained(tmp_path, model):
     from transformers import AutoModelForCausalLM

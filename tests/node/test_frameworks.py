@@ -42,6 +42,7 @@ def test_transformers_that_keeps_one_checkpoint_dies_inside_a_save(run):
     assert not any(loading.values())
 
 
+@pytest.mark.thorough(brief=0)
 def test_lightning_that_keeps_two_is_killed_just_after_a_save(run):
     job = run("lightning", 2, "0:20:next")
     assert resumed_steps(job) == [0, 20]

@@ -116,7 +116,7 @@ SAVES_ON_SIGTERM = """
             signal.signal(signal.SIGTERM, lambda *_: stop.append(1))
         batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1, multiprocessing_context="fork"))
         dist.barrier()
-        print("ready")
+        os.write(1, b"ready\\n")  # in one write, as the ranks share the script's pipe
         while not stop:
             time.sleep(0.1)
         dist.distributed_c10d._get_default_store().set("saving", "now")  # which its launcher may be serving
