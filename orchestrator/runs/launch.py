@@ -93,9 +93,7 @@ class Launch:
 
     def submit(self, progress: Progress, *, detach: bool) -> RunJobs:
         """Review, stage and start the run without asking."""
-        review = self.review()
-        for warning in [*self.submission.warnings, *review.warnings, *filter(None, [review.unwatched])]:
-            progress(f"warning: {warning}", 0, None)
+        report_warnings(self.warnings, self.review(), progress)
         self.stage(progress)
         return self.start(detach=detach)
 
@@ -150,6 +148,12 @@ class Launch:
         manifest = RunManifest(self.submission.name, time.time(), policy, prices=prices)
         submission = replace(self.submission, request=first_job(manifest).request)
         return replace(self, submission=submission, manifest=manifest)
+
+
+def report_warnings(warnings: Iterable[str], review: Review, progress: Progress) -> None:
+    """Give a caller of the Python API the warnings that the command would print."""
+    for warning in [*warnings, *review.warnings, *filter(None, [review.unwatched])]:
+        progress(f"warning: {warning}", 0, None)
 
 
 def check_name_is_free(name: str, on: str) -> None:

@@ -29,7 +29,7 @@ def find_run(name: str, region: str | None = None, sagemaker: Backend | None = N
     if folder := RunFolder.find(name):
         return _run_of_job(name, folder.request, folder.backend, backend_named(folder.backend))
     if (folder := RunFolder.find_queued(name)) and folder.manifest.exists():
-        return with_manifest(name, folder.backend, backend_named(folder.backend))
+        return _with_manifest(name, folder.backend, backend_named(folder.backend))
     if RunFolder.of_sweep(name):
         raise NoSuchRunError(f"{name} is a sweep; name one of its runs, which `orchestrator status {name}` lists")
     if not _JOB_NAME.fullmatch(name):
@@ -39,7 +39,7 @@ def find_run(name: str, region: str | None = None, sagemaker: Backend | None = N
         job = backend.describe(name)
     except NoSuchRunError:
         if not name.startswith("arn:") and (location := backend.find_manifest(name)):  # it may be waiting for quota
-            return with_manifest(location, "sagemaker", backend)
+            return _with_manifest(location, "sagemaker", backend)
         raise
     except OrchestratorError as error:
         kind = NoSuchRunError if _aws_is_not_set_up(error) else OrchestratorError
@@ -61,7 +61,7 @@ def names_a_run(source: str) -> bool:
 def _run_of_job(name: str, request: dict[str, Any], on: str, backend: Backend) -> RunJobs:
     if not (location := variable_of(request, MANIFEST_VARIABLE)):
         return RunJobs(name, on, backend)
-    jobs = with_manifest(location, on, backend)
+    jobs = _with_manifest(location, on, backend)
     try:
         jobs.describe()
     except OrchestratorError as error:
@@ -73,7 +73,7 @@ def _run_of_job(name: str, request: dict[str, Any], on: str, backend: Backend) -
     return jobs
 
 
-def with_manifest(location: str, on: str, backend: Backend) -> RunJobs:
+def _with_manifest(location: str, on: str, backend: Backend) -> RunJobs:
     from orchestrator.runs.relaunch.jobs import ManifestJobs  # most runs have none, and need not wait for this
 
     return ManifestJobs(location, on, backend)

@@ -92,6 +92,10 @@ class Program:
             outer for outer in self.enclosing(node) if isinstance(outer, ast.If) and node not in ast.walk(outer.test)
         )
 
+    def guards(self, node: ast.AST) -> Iterator[ast.expr]:
+        """Yield the conditions that must hold for the node to run, without those in whose `else` it is."""
+        return (one.test for one in self.conditions(node) if any(node in ast.walk(line) for line in one.body))
+
     def loop_around(self, node: ast.AST, depth: int = 0) -> ast.For | ast.While | None:
         """Return the outermost loop within which the node runs, be it in a function that calls its own."""
         function = self.function_of(node)

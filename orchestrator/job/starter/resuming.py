@@ -54,11 +54,6 @@ def ask_for_resuming(draft: Draft, save: ast.Call | None) -> None:
     loop = next(filter(None, map(program.loop_around, within)), None)
     counter = loop.target.id if isinstance(loop, ast.For) and isinstance(loop.target, ast.Name) else "epoch"
     counter = "epoch" if counter == "_" else counter
-    match loop:
-        case ast.For(iter=ast.Call(ast.Name("range"), [ast.Constant(int(first)), _, *_])):
-            pass
-        case _:
-            first = 0
     lines = _WITH_ACCELERATE if "Accelerate" in draft.found else _WITH_DCP if "FSDP" in draft.found else _WITH_TORCH
     where = "this loop" if loop else "the training loop"
     draft.ask_for(
@@ -66,7 +61,7 @@ def ask_for_resuming(draft: Draft, save: ast.Call | None) -> None:
         f"nothing loads a checkpoint. Before {where}, add these lines, and let `{counter}` count from `start`:",
         *["import os"] * (not program.uses("os")),
         *lines.imports,
-        f'saved, start = os.path.join({CHECKPOINTS_IN_PYTHON}, "resume"), {first}',
+        f'saved, start = os.path.join({CHECKPOINTS_IN_PYTHON}, "resume"), {_first_count(loop)}',
         "if os.path.exists(saved):",
         *(f"    {line}" for line in lines.load),
     )
@@ -79,3 +74,10 @@ def ask_for_resuming(draft: Draft, save: ast.Call | None) -> None:
         draft.remarks.append(
             "Save and load the scheduler's state_dict() too, or a resumed run starts its schedule anew."
         )
+
+
+def _first_count(loop: ast.For | ast.While | None) -> int:
+    match loop:
+        case ast.For(iter=ast.Call(ast.Name("range"), [ast.Constant(int(first)), _, *_])):
+            return first
+    return 0

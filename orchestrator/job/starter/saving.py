@@ -181,11 +181,10 @@ def _fit_resume(draft: Draft, save: Save, pattern: str, loads: list[tuple[ast.Ca
 
 def _mode_of(draft: Draft, load: ast.Call) -> ast.Compare | None:
     """Return a condition of the load such as `init_from == "resume"`."""
-    for outer in draft.program.conditions(load):
-        match outer.test:
+    for test in draft.program.guards(load):
+        match test:
             case ast.Compare(left, [ast.Eq()], [ast.Constant(str())]) if last_name(left) != "__name__":
-                if any(load in ast.walk(statement) for statement in outer.body):
-                    return outer.test
+                return test
     return None
 
 
@@ -205,10 +204,6 @@ def _is_in_model(draft: Draft, save: Save) -> bool:
 
 def _switches_around(draft: Draft, call: ast.Call) -> Iterator[Option]:
     """Yield the switches without which the call is not made, as in `if args.save_model:`."""
-    for outer in draft.program.enclosing(call):
-        if isinstance(outer, ast.If) and any(call in ast.walk(statement) for statement in outer.body):
-            tests = outer.test.values if isinstance(outer.test, ast.BoolOp) else [outer.test]
-            options = filter(None, map(draft.finder.option_in, tests))
-            yield from (
-                option for option in options if option.is_switch and "save" in option.flag and "no" not in option.flag
-            )
+    for test in draft.program.guards(call):
+        options = filter(None, map(draft.finder.option_in, test.values if isinstance(test, ast.BoolOp) else [test]))
+        yield from (one for one in options if one.is_switch and "save" in one.flag and "no" not in one.flag)

@@ -20,7 +20,7 @@ from orchestrator.job.spec.model import Job, as_tree
 from orchestrator.job.variations import MAX_RUNS
 from orchestrator.runs.experiments.sweep import Sweep
 from orchestrator.runs.jobs import RunJobs
-from orchestrator.runs.launch import Launch, check_name_is_free, checkpoints_of
+from orchestrator.runs.launch import Launch, check_name_is_free, checkpoints_of, report_warnings
 from orchestrator.runs.relaunch.jobs import ManifestJobs
 from orchestrator.runs.relaunch.local import start_decider
 from orchestrator.runs.relaunch.starting import queue_run
@@ -99,8 +99,7 @@ class SweepLaunch:
         review = self.review()
         if self.on == "sagemaker" and (most := self.most_dollars()):
             progress(f"The instances of all the runs cost at most ${most:,.2f}", 0, None)
-        for warning in [*self.warnings, *review.warnings, *filter(None, [review.unwatched])]:
-            progress(f"warning: {warning}", 0, None)
+        report_warnings(self.warnings, review, progress)
         self.stage(progress)
         return self.start(detach=detach)
 
